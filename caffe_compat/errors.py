@@ -1,0 +1,33 @@
+"""The error that users can cause, and helpers that word it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
+
+
+class CaffeCompatError(Exception):
+    """Something that the user can put right. The message names the file, line or layer, and the cause."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, with a leading space; empty if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def listing(names: Iterable[object], most: int = 6) -> str:
+    """Names joined by commas, cut short so that a message stays one readable line."""
+    names = [str(name) for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise CaffeCompatError(
+            f"{purpose} needs {module} ({error}). In the caffe-compat folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""The networks that we offer, one folder a model."""
