@@ -1,6 +1,7 @@
 """The error that users can cause, and helpers that word it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -8,6 +9,15 @@ from typing import Any
 
 class CaffeCompatError(Exception):
     """Something that the user can put right. The message names the file, line or layer, and the cause."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put a file, line or layer in front of the users' errors that the block raises."""
+    try:
+        yield
+    except CaffeCompatError as error:
+        raise type(error)(f"{place}: {error}") from error.__cause__
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

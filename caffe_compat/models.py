@@ -1,0 +1,131 @@
+"""What `--model` and `--weights` stand for: built-in names, users' files, and downloads."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from caffe_compat.errors import CaffeCompatError, listing, suggest
+from caffe_compat.files import PathLike, cache_folder
+from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.text import read_message
+
+logger = logging.getLogger(__name__)
+
+
+def _data_folder(name: str) -> Path:
+    """Inside the package once installed. In a checkout it is beside it, and the link to it may be a plain file."""
+    inside = Path(__file__).parent / name
+    return inside.resolve() if inside.is_dir() else inside.parent.parent / name
+
+
+PROTOTXT = _data_folder("prototxt")
+WEIGHTS = _data_folder("weights")
+
+
+def built_in_models() -> dict[str, Path]:
+    """By name: prototxt/NAME/deploy.prototxt is NAME, and prototxt/NAME/KIND_deploy.prototxt is NAME/KIND."""
+    paths = sorted(PROTOTXT.glob("*/*deploy.prototxt"))
+    return {f"{path.parent.name}/{path.stem.removesuffix('deploy')}".rstrip("_/"): path for path in paths}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Everything that decides which network a command gets. Making one reads no file."""
+
+    path: Path
+    weights: Path | None = None
+    dialect: str | None = None
+    level: int | None = None
+    stages: tuple[str, ...] = ()
+    plugins: tuple[Path, ...] = ()
+    partial: bool = False
+    random_weights: bool = False
+    built_in: bool = False
+
+    @classmethod
+    def find(
+        cls,
+        model: PathLike,
+        weights: PathLike | None = None,
+        dialect: str | None = None,
+        *,
+        level: int | None = None,
+        stages: Iterable[str] | None = None,
+        plugins: Iterable[PathLike] | None = None,
+        partial: bool = False,
+        random_weights: bool = False,
+    ) -> "ModelSource":
+        """`model` is a prototxt, an ONNX file or a built-in name."""
+        path, built_in = Path(model), not Path(model).is_file()
+        if built_in:
+            known = built_in_models()
+            if str(model).lower() not in known:
+                hint = suggest(str(model), known) or f" Built in: {listing(known)}."
+                raise CaffeCompatError(f"{model}: no such file or built-in model.{hint}")
+            path = known[str(model).lower()]
+        shipped = WEIGHTS / f"{str(model).lower()}.caffemodel"
+        if weights is None and built_in and not random_weights and shipped.is_file():
+            weights = shipped
+        return cls(
+            path,
+            None if weights is None else Path(weights),
+            dialect,
+            level,
+            tuple(stages or ()),
+            tuple(map(Path, plugins or ())),
+            partial,
+            random_weights,
+            built_in,
+        )
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.path.suffix.lower() == ".onnx"
+
+    def weights_file(self, download: bool = True) -> Path | None:
+        """The weights to use, if any. Only a built-in model downloads, so no one's prototxt can make us connect."""
+        if self.weights is not None or not self.built_in or self.random_weights:
+            return self.weights
+        info = read_message(self.path, pb.NetParameter).model_info
+        if not info.HasField("download"):
+            return None
+        target = cache_folder("weights") / info.download.file
+        if download:
+            fetch(info.download, target)
+        return target if target.is_file() else None
+
+
+def fetch(download: Message, target: Path) -> None:
+    """Make sure that `target` is the file that a WeightsDownload describes."""
+    import pooch
+
+    if target.is_file() and pooch.file_hash(str(target)) == download.sha256:
+        return
+    pooch.get_logger().setLevel(logging.ERROR)
+    failures = []
+    for url in download.url:
+        logger.info("Downloading %s", url)
+        try:
+            pooch.retrieve(url, f"sha256:{download.sha256}", target.name, target.parent)
+        except ValueError:
+            failures.append(f"{url} (wrong checksum)")
+        except OSError as error:
+            failures.append(f"{url} ({error.strerror or type(error).__name__})")
+        else:
+            return
+    raise CaffeCompatError(
+        f"could not download {' or '.join(failures)}. Get {download.file} (SHA-256 {download.sha256}) "
+        f"and save it as {target}, or pass it with --weights"
+    )
+
+
+def catalogue() -> list[tuple[str, str, str]]:
+    """Each built-in model's name, where its weights come from, and its description."""
+    rows = []
+    for name, path in built_in_models().items():
+        net = read_message(path, pb.NetParameter)
+        learns = any(layer.convolution_param.num_output or layer.type == "StructuredForest" for layer in net.layer)
+        elsewhere = "download" if net.model_info.HasField("download") else "train your own" if learns else "none needed"
+        rows.append((name, "included" if ModelSource.find(name).weights else elsewhere, net.model_info.description))
+    return rows

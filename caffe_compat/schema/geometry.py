@@ -1,0 +1,115 @@
+"""Sliding windows, and where each blob's pixels lie in the input picture. AutoCrop's offsets follow from that."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.schema.messages import Message
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's or pooling's settings, with one value for each spatial axis."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    pad: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The pixels that the dilated kernel spans."""
+        return tuple(dilation * (kernel - 1) + 1 for kernel, dilation in zip(self.kernel, self.dilation, strict=True))
+
+
+def read_window(settings: Message, axes: int = 2) -> Window:
+    """The window of a `convolution_param` or `pooling_param`, however it is spelt."""
+    return Window(
+        kernel=_per_axis(settings, "kernel_size", axes, default=0, least=1),
+        stride=_per_axis(settings, "stride", axes, default=1, least=1),
+        pad=_per_axis(settings, "pad", axes, default=0, least=0),
+        dilation=_per_axis(settings, "dilation", axes, default=1, least=1),
+    )
+
+
+def _per_axis(settings: Message, name: str, axes: int, default: int, least: int) -> tuple[int, ...]:
+    given = {field.name: value for field, value in settings.ListFields()}
+    listed = given.get(name, [default])
+    values = (listed,) if isinstance(listed, int) else tuple(listed)
+    pair = [f"{name.removesuffix('_size')}_{axis}" for axis in "hw"]
+    if given.keys() & pair:
+        if name in given or axes != 2:
+            raise CaffeCompatError(f"{pair[0]} and {pair[1]} need two spatial axes, and replace {name}")
+        values = tuple(given.get(one, 0) for one in pair)
+    if len(values) not in (1, axes):
+        raise CaffeCompatError(f"{name} has {len(values)} values, but there are {axes} spatial axes")
+    if min(values) < least:
+        raise CaffeCompatError(f"{name} must be at least {least} on each axis")
+    return values * (axes // len(values))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Along one axis, pixel i of a blob is centred on position `step * i + origin` of the input."""
+
+    step: Fraction = Fraction(1)
+    origin: Fraction = Fraction(0)
+
+    def then(self, step: Fraction, origin: Fraction) -> "Grid":
+        return Grid(self.step * step, self.origin + self.step * origin)
+
+
+Grids = tuple[Grid, ...]
+
+
+class Alignment:
+    """Follows a network layer by layer, and knows each blob's (row, column) grids where they can be known."""
+
+    def __init__(self) -> None:
+        self.grids: dict[str, Grids | None] = {}
+
+    def offsets(self, crop: Message) -> tuple[int, ...]:
+        """How much of its first bottom a crop must skip to line up with its second."""
+        if len(crop.bottom) != 2:
+            raise CaffeCompatError(f"needs 2 bottoms, not {len(crop.bottom)}")
+        source, reference = (self.grids.get(name) for name in crop.bottom)
+        if source is None or reference is None:
+            raise CaffeCompatError("cannot align, as an earlier layer resizes in another way; use Crop with an offset")
+        pairs = list(zip(source, reference, strict=True))
+        if any(a.step != b.step for a, b in pairs):
+            raise CaffeCompatError(f"cannot align a blob of stride {source[0].step} with one of {reference[0].step}")
+        offsets = [(b.origin - a.origin) / a.step for a, b in pairs]
+        if any(offset < 0 or offset.denominator != 1 for offset in offsets):
+            shown = ", ".join(f"{float(offset):g}" for offset in offsets)
+            raise CaffeCompatError(f"aligning needs the offset ({shown}), which is not whole pixels from 0 up")
+        return tuple(map(int, offsets))
+
+    def add(self, layer: Message, keeps_size: bool = True) -> None:
+        """Take in the next layer. A type without a rule here counts as pixel by pixel if it `keeps_size`."""
+        for index, top in enumerate(layer.top):
+            if not layer.bottom:
+                self.grids[top] = (Grid(), Grid())
+                continue
+            pairwise = layer.type in ("Convolution", "Deconvolution") and index < len(layer.bottom)
+            before = self.grids.get(layer.bottom[index if pairwise else 0])
+            moves = before and _moves(layer, keeps_size)
+            self.grids[top] = tuple(map(Grid.then, before, *zip(*moves, strict=True))) if before and moves else None
+
+
+def _moves(layer: Message, keeps_size: bool) -> list[tuple[Fraction, Fraction]] | None:
+    """For each axis, the (step, origin) of a layer's top in the pixels of its bottom."""
+    if layer.type in ("Crop", "AutoCrop"):
+        offsets: Iterable[int] = (list(layer.crop_param.offset) or [0]) * 2
+        skipped = [0, *layer.crop_param.offset[-1:]] if layer.crop_param.axis in (3, -1) else offsets
+        return [(Fraction(1), Fraction(offset)) for offset in [0, *skipped][-2:]]
+    if layer.type not in ("Convolution", "Deconvolution", "Im2col", "Pooling"):
+        return [(Fraction(1), Fraction(0))] * 2 if keeps_size else None
+    try:
+        window = read_window(layer.pooling_param if layer.type == "Pooling" else layer.convolution_param)
+    except CaffeCompatError:
+        return None  # global or not two-dimensional; a real fault is the layer's to report
+    centres = [Fraction(extent - 1, 2) - pad for extent, pad in zip(window.extent, window.pad, strict=True)]
+    if layer.type == "Deconvolution":
+        return [(Fraction(1, stride), -centre / stride) for stride, centre in zip(window.stride, centres, strict=True)]
+    return [(Fraction(stride), centre) for stride, centre in zip(window.stride, centres, strict=True)]
