@@ -31,9 +31,8 @@ def decode_blob(serialised: bytes) -> Blob:
 
 
 def encode_blob(blob: Blob) -> bytes:
-    return bytes(pb.PackedBlob()
-        shape={"dim": blob.shape}, data=[blob.astype("<f4").tobytes()]
-    ).SerializeToString()
+    packed = pb.PackedBlob(shape={"dim": blob.shape}, data=[blob.astype("<f4").tobytes()])
+    return bytes(packed.SerializeToString())
 
 
 def read_caffemodel(path: PathLike) -> Weights:
