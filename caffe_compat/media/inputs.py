@@ -1,0 +1,126 @@
+"""From frames and flow to a network's input blobs, as `model_info` describes them. Training and detection share it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, NamedTuple
+
+import cv2
+import numpy as np
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.media import Array, Flow
+from caffe_compat.media.flow import consistency_error, flow_gradient, warp, warping_error
+from caffe_compat.media.moment import Moment
+from caffe_compat.media.pictures import flow_to_color
+from caffe_compat.schema.messages import Message, enum_name
+
+Need = Literal["next_image", "previous_image", "flow", "reverse_flow", "backward_flow", "maps"]
+
+
+class Role(NamedTuple):
+    """`make` gives (H, W) or (H, W, C) from the `needs`, which are a `Moment`'s attributes or another model's maps."""
+
+    channels: int
+    needs: tuple[Need, ...]
+    make: Callable[[Moment], Array] | None
+    is_picture: bool = False
+
+
+def _known(values: Array) -> Array:
+    return values if cv2.checkRange(values)[0] else np.nan_to_num(values, nan=0, posinf=0, neginf=0)
+
+
+def _warping_error(moment: Moment, neighbour: Array, flow: Flow) -> Array:
+    return warping_error(moment.image, warp(neighbour, _known(flow)))
+
+
+def _motion_cues(moment: Moment) -> Array:
+    from caffe_compat.media.motion_cues import motion_cues  # numba is slow to import
+
+    cues = motion_cues(moment.image, moment.next_image, _known(moment.flow), _known(moment.reverse_flow))
+    return cues.transpose(1, 2, 0)
+
+
+ROLES = {
+    "IMAGE": Role(3, (), lambda at: at.image, is_picture=True),
+    "NEXT_IMAGE": Role(3, ("next_image",), lambda at: at.next_image, is_picture=True),
+    "PREVIOUS_IMAGE": Role(3, ("previous_image",), lambda at: at.previous_image, is_picture=True),
+    "COLOR_FLOW": Role(3, ("flow",), lambda at: flow_to_color(at.flow), is_picture=True),
+    "FLOW": Role(2, ("flow",), lambda at: _known(at.flow)),
+    "BACKWARD_FLOW": Role(2, ("backward_flow",), lambda at: _known(at.backward_flow)),
+    "FLOW_GRADIENT": Role(1, ("flow",), lambda at: _known(flow_gradient(at.flow))),
+    "BACKWARD_FLOW_GRADIENT": Role(1, ("backward_flow",), lambda at: _known(flow_gradient(at.backward_flow))),
+    "WARPING_ERROR": Role(1, ("next_image", "flow"), lambda at: _warping_error(at, at.next_image, at.flow)),
+    "BACKWARD_WARPING_ERROR": Role(
+        1, ("previous_image", "backward_flow"), lambda at: _warping_error(at, at.previous_image, at.backward_flow)
+    ),
+    "CONSISTENCY_ERROR": Role(
+        1, ("flow", "reverse_flow"), lambda at: consistency_error(_known(at.flow), _known(at.reverse_flow))
+    ),
+    "MOTION_CUES": Role(14, ("next_image", "flow", "reverse_flow"), _motion_cues),
+    "MOTION_BOUNDARY": Role(1, ("maps",), None),
+    "THREE_EDGES": Role(3, ("maps",), None),
+}
+
+
+def role_of(info: Message) -> str:
+    return enum_name(info, "role")
+
+
+def needs(inputs: Iterable[Message]) -> set[Need]:
+    """What these InputInfos use besides the frame itself."""
+    return {need for info in inputs for need in ROLES[role_of(info)].needs}
+
+
+def channel_count(info: Message) -> int:
+    role = ROLES[role_of(info)]
+    return 1 if role.is_picture and enum_name(info, "channels") == "GREY" else role.channels
+
+
+def check_input(info: Message) -> None:
+    count = channel_count(info)
+    for field, values in (("mean", info.mean), ("scale", info.scale)):
+        if len(values) not in (0, 1, count) or not np.isfinite(values).all():
+            raise CaffeCompatError(
+                f"input {info.name!r} has {count} channel{'s' * (count > 1)}, so its {field} must be one finite number"
+                f"{f' or {count}' * (count > 1)}, not {', '.join(f'{value:g}' for value in values)}"
+            )
+
+
+def network_input(
+    moment: Moment, info: Message, maps: Mapping[str, Array] | None = None, compact: bool = False
+) -> Array:
+    """The float32 (C, H, W) blob for one InputInfo. Unknown flow counts as no motion.
+
+    `maps` holds, by role, what other models found: (H, W) for MOTION_BOUNDARY and (H, W, 3) for THREE_EDGES.
+    With `compact`, whole numbers that need no mean or scale keep their small type.
+    """
+    check_input(info)
+    name = role_of(info)
+    role = ROLES[name]
+    if role.make is None and name not in (maps or {}):
+        raise CaffeCompatError(f"input {info.name!r} needs {name} maps, and none were given")
+    values = role.make(moment) if role.make else (maps or {})[name]
+    planes = _planes(values, enum_name(info, "channels") if role.is_picture else None)
+    if compact and not (info.mean or info.scale or info.normalize):
+        return np.stack(planes)
+
+    largest = np.float32(max(np.abs(plane, dtype=np.float32).max() for plane in planes) if info.normalize else 0)
+    means, scales = (np.broadcast_to(np.float32(each), len(planes)) for each in (info.mean or 0, info.scale or 1))
+    blob = np.empty((len(planes), *planes[0].shape), np.float32)
+    for out, plane, mean, scale in zip(blob, planes, means, scales, strict=True):
+        out[...] = plane
+        if largest:
+            out /= largest
+        if mean:
+            out -= mean
+        if scale != 1:
+            out *= scale
+    return blob
+
+
+def _planes(values: Array, order: str | None) -> list[Array]:
+    if order is None:
+        return list(np.atleast_3d(values).transpose(2, 0, 1))
+    if order == "GREY":
+        return [cv2.cvtColor(values, cv2.COLOR_RGB2GRAY)]
+    return list(cv2.split(values))[:: -1 if order == "BGR" else 1]

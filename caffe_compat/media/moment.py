@@ -1,0 +1,88 @@
+"""A frame among its neighbours, and the flow between them."""
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.media import Flow, Picture, size_text
+from caffe_compat.media.flow import FlowEstimator, check_frames, dis_flow, resize_flow
+from caffe_compat.media.images import resize
+
+
+class Moment:
+    """Flow that is not given is estimated on first use, and once.
+
+    Where one neighbour is missing the other stands in for it, as if time turned round at both ends of a video: the
+    last frame moves towards the one before it, which shows the same boundaries.
+    """
+
+    def __init__(
+        self,
+        image: Picture,
+        next_image: Picture | None = None,
+        previous_image: Picture | None = None,
+        *,
+        flow: Flow | None = None,
+        reverse_flow: Flow | None = None,
+        backward_flow: Flow | None = None,
+        estimate: FlowEstimator = dis_flow,
+    ) -> None:
+        self.image, self.estimate = image, estimate
+        self._frames = {
+            step: frame for step, frame in ((-1, previous_image), (0, image), (1, next_image)) if frame is not None
+        }
+        for step in self._frames.keys() - {0}:
+            check_frames(image, self._frames[step])
+        given = {(0, 1): flow, (1, 0): reverse_flow, (0, -1): backward_flow}
+        self._flows = {steps: field for steps, field in given.items() if field is not None}
+        for field in self._flows.values():
+            if field.shape != (*image.shape[:2], 2):
+                raise CaffeCompatError(f"flow of shape {field.shape} does not fit a frame of {size_text(image)}")
+
+    @property
+    def next_image(self) -> Picture:
+        return self._frames[self._side(1)]
+
+    @property
+    def previous_image(self) -> Picture:
+        return self._frames[self._side(-1)]
+
+    @property
+    def flow(self) -> Flow:
+        """From this frame to the next."""
+        return self._flow(0, 1)
+
+    @property
+    def reverse_flow(self) -> Flow:
+        """From the next frame to this one."""
+        return self._flow(1, 0)
+
+    @property
+    def backward_flow(self) -> Flow:
+        """From this frame to the previous one."""
+        return self._flow(0, -1)
+
+    def resized(self, height: int, width: int) -> "Moment":
+        if self.image.shape[:2] == (height, width):
+            return self
+        frames = {step: resize(frame, height, width) for step, frame in self._frames.items()}
+        moment = Moment(frames[0], frames.get(1), frames.get(-1), estimate=self.estimate)
+        moment._flows = {steps: resize_flow(field, height, width) for steps, field in self._flows.items()}
+        return moment
+
+    def with_estimator(self, estimate: FlowEstimator) -> "Moment":
+        """The same frames and the flow known so far, for a model that estimates the rest in its own way."""
+        moment = Moment(self.image, self._frames.get(1), self._frames.get(-1), estimate=estimate)
+        moment._flows = dict(self._flows)
+        return moment
+
+    def _side(self, step: int) -> int:
+        if len(self._frames) == 1:
+            raise CaffeCompatError(
+                "this model finds motion, so one picture is not enough: give it two or more frames, or a video"
+            )
+        return step if step in self._frames else -step
+
+    def _flow(self, start: int, end: int) -> Flow:
+        if (start, end) not in self._flows:
+            start, end = self._side(start), self._side(end)
+        if (start, end) not in self._flows:
+            self._flows[start, end] = self.estimate(self._frames[start], self._frames[end])
+        return self._flows[start, end]

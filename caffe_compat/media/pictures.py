@@ -1,0 +1,88 @@
+"""Pictures made to be looked at: colour-coded flow, overlays, coloured label maps and their legend."""
+
+import colorsys
+from collections.abc import Sequence
+from itertools import pairwise
+
+import cv2
+import numpy as np
+
+from caffe_compat.media import Array, Flow, Map, Picture
+from caffe_compat.media.flow import flow_length
+from caffe_compat.media.images import to_bytes
+
+Color = tuple[int, int, int]
+
+OVERLAY_COLOR: Color = (255, 32, 32)
+
+
+def _color_wheel() -> Array:
+    """The 55 hues of Baker et al. (2011), from red round to red, with more steps where the eye sees more."""
+    corners = np.array([(1, 0, 0), (1, 1, 0), (0, 1, 0), (0, 1, 1), (0, 0, 1), (1, 0, 1), (1, 0, 0)])
+    arcs = zip(pairwise(corners), (15, 6, 4, 11, 13, 6), strict=True)
+    hues = [
+        255 * start + (end - start) * (255 * step // steps) for (start, end), steps in arcs for step in range(steps)
+    ]
+    return np.array([*hues, hues[0]], np.float32).T
+
+
+_WHEEL = _color_wheel()
+
+
+def flow_to_color(flow: Flow, largest: float | None = None) -> Picture:
+    """The Middlebury coding: hue is direction, white is rest, and black is unknown.
+
+    Colours are fullest at a length of `largest` pixels, by default the longest vector. Longer ones are dimmed.
+    """
+    length = flow_length(flow)
+    unknown = ~np.isfinite(length)
+    if unknown.any():
+        flow, length = np.where(unknown[..., None], np.float32(0), flow), np.where(unknown, np.float32(0), length)
+    length /= np.float32(largest or length.max() or 1)
+    place = (np.arctan2(-flow[..., 1], -flow[..., 0]) / np.float32(np.pi) + 1) * np.float32(27)
+    below = place.astype(np.intp)
+    place -= below
+    too_long = length > 1
+    planes = []
+    for hues in _WHEEL:
+        hue = hues[below] + place * np.diff(hues)[below]
+        planes.append(np.where(too_long, np.float32(0.75) * hue, 255 - length * (255 - hue)).astype(np.uint8))
+    picture = np.asarray(cv2.merge(planes), np.uint8)
+    picture[unknown] = 0
+    return picture
+
+
+def overlay_map(image: Picture, strength: Map, color: Color = OVERLAY_COLOR) -> Picture:
+    """The picture with `color` painted over it, as opaque at each pixel as `strength`, in [0, 1], says."""
+    opacity = cv2.cvtColor(to_bytes(strength), cv2.COLOR_GRAY2RGB)
+    paint = cv2.merge([np.full(strength.shape, level, np.uint8) for level in color])
+    kept = cv2.multiply(image, cv2.bitwise_not(opacity), scale=1 / 255)
+    return np.asarray(cv2.add(kept, cv2.multiply(paint, opacity, scale=1 / 255)), np.uint8)
+
+
+def blend(image: Picture, colors: Picture, opacity: float = 0.5) -> Picture:
+    return np.asarray(cv2.addWeighted(image, 1 - opacity, colors, opacity, 0), np.uint8)
+
+
+def palette(count: int, chosen: Sequence[Color] = ()) -> Picture:
+    """(count, 3) colours for classes: those `chosen`, then hues a golden angle apart, so that neighbours differ."""
+    shades = ((0.85, 0.95), (0.5, 1.0), (0.95, 0.6))
+    made = [colorsys.hsv_to_rgb((0.6 + 0.381966 * index) % 1, *shades[index % 3]) for index in range(count)]
+    return np.array([*chosen, *(255 * np.array(made[len(chosen) :])).round()], np.uint8)[:count]
+
+
+def legend(names: Sequence[str], colors: Picture) -> Picture:
+    """A swatch and a name for each class, in columns of up to 32."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    line, rows = 24, min(len(names), 32)
+    font = ImageFont.load_default(15)
+    texts = [" ".join(f"{index} {name}".split()) for index, name in enumerate(names)]
+    column = 2 * line + int(max(map(font.getlength, texts)))
+    sheet = Image.new("RGB", (column * -(-len(names) // rows), line * rows + 8), "white")
+    pen = ImageDraw.Draw(sheet)
+    for index, text in enumerate(texts):
+        left, top = 8 + column * (index // rows), 6 + line * (index % rows)
+        pen.rectangle((left, top, left + 18, top + 18), fill=tuple(colors[index].tolist()), outline="black")
+        pen.text((left + line + 2, top), text, "black", font)
+    return np.array(sheet)

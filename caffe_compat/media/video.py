@@ -1,0 +1,195 @@
+"""Video in and out, a frame at a time, through PyAV. It is imported only when a video is opened."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.files import PathLike, atomic_path
+from caffe_compat.media import Array, Picture
+from caffe_compat.media.images import resize
+
+logger = logging.getLogger(__name__)
+
+VIDEO_SUFFIXES = frozenset(
+    [
+        ".mp4",
+        ".m4v",
+        ".mov",
+        ".mkv",
+        ".webm",
+        ".avi",
+        ".mpg",
+        ".mpeg",
+        ".ts",
+        ".mts",
+        ".m2ts",
+        ".wmv",
+        ".flv",
+        ".ogv",
+        ".3gp",
+        ".y4m",
+    ]
+)
+_H264 = ("libx264", {"crf": "18", "preset": "veryfast"})
+ENCODERS = {
+    **dict.fromkeys((".mp4", ".m4v", ".mov", ".mkv", ".avi"), _H264),
+    ".webm": ("libvpx-vp9", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6"}),
+}
+DEFAULT_RATE = Fraction(25)
+_SMPTE_170M, _LIMITED_RANGE = 6, 1  # FFmpeg's codes for the matrix and range with which PyAV turns RGB into YUV
+
+
+class Timing(NamedTuple):
+    """Frames a second on average, and the unit in seconds in which frames' times are whole numbers."""
+
+    rate: Fraction = DEFAULT_RATE
+    tick: Fraction | None = None
+
+
+class VideoFrame(NamedTuple):
+    """A picture, and when and for how long it is shown, in seconds from the first frame."""
+
+    image: Picture
+    time: Fraction
+    duration: Fraction
+
+
+class Video:
+    """A video file. Iterating gives its frames as a player shows them: upright, with square pixels."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        with self._stream() as stream:
+            self.timing = Timing(Fraction(stream.guessed_rate or stream.average_rate or DEFAULT_RATE), stream.time_base)
+            self.length: int | None = stream.frames or None  # as the header claims; many containers do not say
+
+    def __iter__(self) -> Iterator[VideoFrame]:
+        usual = 1 / self.timing.rate
+        start = last = size = None
+        with self._stream() as stream:
+            stream.thread_type = "AUTO"
+            for frame in stream.container.decode(stream):
+                stamp = None if frame.pts is None else frame.pts * stream.time_base
+                start = stamp if start is None else start
+                time = Fraction(0) if last is None else last + usual
+                if stamp is not None and last is not None and stamp - start > last:
+                    time = stamp - start
+                image = _as_shown(frame, stream.sample_aspect_ratio)
+                size = size or image.shape[:2]  # a stream may change its size midway; players keep their window
+                yield VideoFrame(resize(image, *size), time, frame.duration * stream.time_base or usual)
+                last = time
+        if last is None:
+            raise CaffeCompatError(f"{self.path}: this video has no frame that can be decoded")
+
+    @contextmanager
+    def _stream(self) -> Iterator[Any]:
+        import av
+
+        try:
+            # An absolute path, so that FFmpeg never takes a name with a colon for a network address.
+            with av.open(str(self.path.absolute()), metadata_errors="ignore") as container:
+                stream = container.streams.best("video")
+                if stream is None:
+                    raise CaffeCompatError(f"{self.path}: there is no video in this file")
+                yield stream
+        except av.FFmpegError as error:
+            raise CaffeCompatError(f"{self.path}: cannot read this video: {error.strerror}") from error
+
+
+def _as_shown(frame: Any, pixel_aspect: Fraction | None) -> Picture:
+    image = frame.to_ndarray(format="rgb24")
+    if pixel_aspect and 1 / 4 <= pixel_aspect <= 4:
+        image = resize(image, frame.height, max(1, round(frame.width * pixel_aspect)))
+    # `frame.rotation` would miss mirroring. The matrix shows the pixel (x, y) at (a x + c y, b x + d y).
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        if abs(b) > abs(a):
+            image, a, d = cv2.transpose(image), c, b
+        image = image[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    return np.ascontiguousarray(image)
+
+
+@contextmanager
+def write_video(path: PathLike, timing: Timing | None = None) -> Iterator[Callable[..., None]]:
+    """Gives `add(image, time=None, duration=None)`, for uint8 grey or RGB. The file appears when the block succeeds.
+
+    Frames without a time follow each other at `timing.rate`.
+    """
+    import av
+
+    suffix = Path(path).suffix.lower()
+    if suffix not in ENCODERS:
+        raise CaffeCompatError(f"{path}: cannot write this kind of video; use one of {' '.join(ENCODERS)}")
+    timing = timing or Timing()
+    if suffix == ".avi":  # it has no timestamps, and pads a fine clock with empty frames
+        timing = Timing(timing.rate)
+    with atomic_path(path) as draft:
+        try:
+            container = av.open(str(draft.absolute()), "w")
+            try:
+                encoder = _Encoder(path, container, timing)
+                yield encoder.add
+                encoder.finish()
+                container.close()
+            finally:
+                with suppress(av.FFmpegError):
+                    container.close()
+        except av.FFmpegError as error:
+            raise CaffeCompatError(f"{path}: cannot write this video: {error.strerror}") from error
+
+
+class _Encoder:
+    def __init__(self, path: PathLike, container: Any, timing: Timing) -> None:
+        self.path, self.container, self.rate = path, container, timing.rate
+        self.tick = timing.tick or 1 / timing.rate
+        self.stream: Any = None
+        self.last_stamp = -1
+        self.next_time = Fraction(0)
+        self.durations: dict[int, int] = {}  # of the frames inside the encoder, which forgets them
+
+    def add(self, image: Array, time: Fraction | None = None, duration: Fraction | None = None) -> None:
+        import av
+
+        height, width = image.shape[:2]
+        if self.stream is None:
+            self._start(height, width)
+        if (height, width) != (self.stream.height, self.stream.width):
+            raise CaffeCompatError(
+                f"{self.path}: a video has one size, but a frame of {width}x{height} follows those of "
+                f"{self.stream.width}x{self.stream.height}; write to a folder instead"
+            )
+        time, duration = self.next_time if time is None else time, duration or 1 / self.rate
+        image = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if image.ndim == 2 else np.ascontiguousarray(image)
+        frame = av.VideoFrame.from_ndarray(image, format="rgb24")
+        frame.pts = self.last_stamp = max(round(time / self.tick), self.last_stamp + 1)
+        frame.time_base = self.tick
+        self.durations[self.last_stamp] = max(1, round(duration / self.tick))
+        self.next_time = time + duration
+        self._mux(frame)
+
+    def finish(self) -> None:
+        if self.stream is None:
+            raise CaffeCompatError(f"{self.path}: there is no frame to write")
+        self._mux(None)
+
+    def _start(self, height: int, width: int) -> None:
+        codec, options = ENCODERS[Path(self.path).suffix.lower()]
+        stream = self.stream = self.container.add_stream(codec, rate=self.rate, options=dict(options))
+        stream.height, stream.width = height, width
+        # H.264's usual half-size colour planes need even sides. Full planes keep an odd size as it is.
+        stream.pix_fmt = "yuv444p" if codec == _H264[0] and (height % 2 or width % 2) else "yuv420p"
+        stream.time_base = stream.codec_context.time_base = self.tick
+        stream.codec_context.colorspace, stream.codec_context.color_range = _SMPTE_170M, _LIMITED_RANGE
+        stream.codec_context.max_b_frames = 0  # with reordered frames, MP4 misplaces the end of variable-rate video
+
+    def _mux(self, frame: Any) -> None:
+        for packet in self.stream.encode(frame):
+            packet.duration = self.durations.pop(packet.pts, 0)
+            self.container.mux(packet)
