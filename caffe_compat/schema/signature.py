@@ -1,0 +1,43 @@
+"""What a network takes and gives, in a form that travels with an exported graph and needs no torch to read."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import json_format
+from numpy.typing import NDArray
+
+from caffe_compat.schema.messages import Message, pb
+
+Shape = tuple[int, ...]
+Blobs = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Signature:
+    # The declared shapes of the inputs that the outputs depend on, and the outputs' shapes for those.
+    inputs: dict[str, Shape]
+    outputs: dict[str, Shape]
+    # For each input, the axes that may differ from the declared shape.
+    free_axes: dict[str, tuple[int, ...]]
+    dialect: str
+    # A NetParameter with `model_info` and the layers that take part. Other tools' ONNX files have neither.
+    net: Message
+
+    @property
+    def model_info(self) -> Message:
+        return self.net.model_info
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self) | {"net": json_format.MessageToDict(self.net, preserving_proto_field_name=True)})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Signature":
+        fields = json.loads(text)
+        inputs, outputs, free_axes = (
+            {name: tuple(map(int, values)) for name, values in fields[key].items()}
+            for key in ("inputs", "outputs", "free_axes")
+        )
+        net = json_format.ParseDict(fields["net"], pb.NetParameter(), ignore_unknown_fields=True)
+        return cls(inputs, outputs, free_axes, fields["dialect"], net)
