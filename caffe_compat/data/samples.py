@@ -1,0 +1,82 @@
+"""What a data layer is to the loader: a numbered collection of samples."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from caffe_compat.schema.messages import Message
+
+Array = NDArray[Any]
+
+
+class Samples:
+    """One data layer's samples. `layer` is its LayerParameter, and `net` holds the layers of its phase.
+
+    Each is a pure function of its index and a generator, so a run resumes exactly and any process can make any batch.
+    """
+
+    batch_size = 1
+    shuffle = False
+    # Up to this many samples are skipped at the start.
+    random_skip = 0
+
+    def __init__(self, layer: Message, net: Message) -> None:
+        self.layer = layer
+        self.net = net
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sequence[Array]:
+        """One array for each top, without the batch axis. Small types travel fastest; the device casts them."""
+        raise NotImplementedError
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of one sample, to build the network with. Later ones may differ."""
+        return [np.shape(array) for array in self.sample(0, np.random.default_rng(0))]
+
+    def normalization(self) -> dict[str, tuple[ArrayLike, ArrayLike]]:
+        """For tops that need it, the `mean` and `scale` of `(sample - mean) * scale`, which the device works out."""
+        return {}
+
+    def check(self) -> None:
+        """Raise if the data would spoil a training run. Called once, before the first step."""
+
+    def describe(self, index: int) -> str:
+        """A sample as errors name it."""
+        return f"sample {index}"
+
+
+SamplesClass = TypeVar("SamplesClass", bound=type[Samples])
+
+_CLASSES: dict[str, type[Samples]] = {}
+_HOMES = {
+    **dict.fromkeys(("ImageData", "ImageLabelmapData", "DenseImageData"), "image_lists"),
+    **dict.fromkeys(("Data", "HDF5Data", "MemoryData"), "databases"),
+    "SceneData": "scene_data",
+}
+
+
+def register_samples(type_name: str) -> Callable[[SamplesClass], SamplesClass]:
+    """A class decorator that says where the data of a layer type comes from."""
+
+    def register(samples_class: SamplesClass) -> SamplesClass:
+        _CLASSES[type_name] = samples_class
+        return samples_class
+
+    return register
+
+
+def samples_class(type_name: str) -> type[Samples] | None:
+    """None for a type that reads no data."""
+    if type_name in _HOMES:
+        import_module(f"caffe_compat.data.{_HOMES[type_name]}")
+    return _CLASSES.get(type_name)
+
+
+def spread(count: int, most: int) -> list[int]:
+    """All indices below `count`, or `most` of them at even steps."""
+    return [step * count // min(count, most) for step in range(min(count, most))]
