@@ -1,5 +1,6 @@
 """Caffe's binary files, of any age and fork. Only layer names, types and blobs are read."""
 
+import codecs
 import math
 import re
 
@@ -47,7 +48,11 @@ def read_caffemodel(path: PathLike) -> Weights:
             keys = layer_keys(_text(layer.name) for layer in stored)
             blobs = {key: _decode_layer(key, layer) for key, layer in zip(keys, stored, strict=True)}
         except DecodeError:
-            raise CaffeCompatError(_what_it_is_instead(content)) from None
+            refuse_stand_ins(content[:4096])
+            raise CaffeCompatError(
+                f"not a caffemodel, or one that is cut short or damaged ({len(content):,} bytes); "
+                "copy or download it again"
+            ) from None
     return Weights(blobs, str(path), {_text(layer.name): _text(layer.type) for layer in net.layer})
 
 
@@ -57,6 +62,8 @@ def write_caffemodel(path: PathLike, weights: Weights, name: str = "") -> None:
         first = re.sub(r"#\d+$", "", key)
         layer_name = first if first in weights.blobs else key
         kind = weights.types.get(layer_name, "")
+        if not all(blob.size for blob in blobs):
+            raise CaffeCompatError(f"{path}: layer {key!r} shares a blob with another layer; give --model to say which")
         net.layer.add(name=layer_name.encode(), type=kind.encode(), blobs=map(encode_blob, blobs))
     for layer_name, kind in weights.types.items():
         if layer_name not in weights.blobs:
@@ -85,14 +92,14 @@ def _decode_layer(key: str, layer: Message) -> list[Blob]:
         return [decode_blob(blob) for blob in layer.blobs]
 
 
-def _what_it_is_instead(content: bytes) -> str:
-    start = content[:4096].lstrip()
+def refuse_stand_ins(start: bytes) -> None:
+    """Name what people commonly have in place of weights, given the file's first bytes."""
+    start = start.removeprefix(codecs.BOM_UTF8).lstrip()
     if not start:
-        return "the file is empty"
+        raise CaffeCompatError("the file is empty")
     if start.startswith(b"version https://git-lfs"):
-        return "this is a Git LFS pointer, not the weights; fetch them with `git lfs pull`"
-    if start.startswith(b"<"):
-        return "this is a web page, not the weights; download the raw file"
+        raise CaffeCompatError("this is a Git LFS pointer, not the weights; fetch them with `git lfs pull`")
+    if re.match(rb"<[!?a-zA-Z][ -~]{3}", start):
+        raise CaffeCompatError("this is a web page, not the weights; download the raw file")
     if re.search(rb"\blayers?\s*\{", start):
-        return "this is a prototxt, but weights are expected here. Are the two swapped?"
-    return f"not a caffemodel, or one that is cut short or damaged ({len(content):,} bytes); copy or download it again"
+        raise CaffeCompatError("this is a prototxt, but weights are expected here. Are the two swapped?")

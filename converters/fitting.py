@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from caffe_compat.converters.stored import Blob, Weights, layer_keys
+from caffe_compat.converters.adapting import adapted, weighted_steps, widened
+from caffe_compat.converters.stored import SHARED, Blob, Weights
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.layers.base import Layer, show_shape
 from caffe_compat.net import Net, Param
@@ -41,8 +42,7 @@ class Fit:
 
 def weighted_layers(net: Net) -> dict[str, Layer]:
     """The layers that have blobs, under the keys that `Weights` uses."""
-    layers = [step.layer for step in net.steps if step.layer.blobs]
-    return dict(zip(layer_keys(layer.spec.name for layer in layers), layers, strict=True))
+    return {key: step.layer for key, step in weighted_steps(net).items()}
 
 
 def weights_of(net: Net) -> Weights:
@@ -52,19 +52,28 @@ def weights_of(net: Net) -> Weights:
     return Weights(blobs, net.definition.origin, {step.layer.spec.name: step.layer.spec.type for step in net.steps})
 
 
-def apply_weights(net: Net, weights: Weights, partial: bool = False) -> Fit:
-    """Copy `weights` into `net`. Unless `partial`, they must cover it exactly, or nothing is changed."""
+def apply_weights(net: Net, weights: Weights, partial: bool = False, widen: bool | Weights = False) -> Fit:
+    """Copy `weights` into `net`. Unless `partial`, they must cover it exactly, or nothing is changed.
+
+    With `widen`, a first convolution may have another number of input channels. The filters of added channels are
+    zeros, or those of the weights given as `widen`.
+    """
+    weights = adapted(weights, net)
+    if widen:
+        weights = widened(weights, net, None if widen is True else widen)
     layers = weighted_layers(net)
-    fit, copies = Fit(), {}
+    fit, copies = Fit(), dict[torch.Tensor, Blob]()
     for key, layer in layers.items():
         stored = weights.blobs.get(key)
         if stored is None:
             continue
-        if len(stored) == len(layer.blobs) and all(map(_same_shape, stored, layer.blobs)):
+        padded = zip(layer.blobs, [*stored, *[SHARED] * len(layer.blobs)], strict=False)
+        pairs = [(tensor, blob) for tensor, blob in padded if blob.size or tensor not in copies]
+        if len(stored) <= len(layer.blobs) and all(_same_shape(blob, tensor) for tensor, blob in pairs):
             if not all(np.isfinite(blob).all() for blob in stored):
                 raise CaffeCompatError(f"{weights.origin}: layer {key!r} has NaN or infinite weights")
             fit.loaded.append(key)
-            copies.update(zip(layer.blobs, stored, strict=True))
+            copies.update(pairs)
         else:
             theirs, ours = (" and ".join(show_shape(blob.shape) for blob in blobs) for blobs in (stored, layer.blobs))
             fit.mismatched[key] = f"{theirs} in the file, {ours} in the network"

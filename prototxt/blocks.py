@@ -42,7 +42,7 @@ def conv_bn_relu(net: Draft, name: str, bottom: str, outputs: int, kernel: int =
 def resnet(
     net: Draft, bottom: str, depth: int = 18, stages: int = 4, *, frozen_statistics: bool = False, lr_mult: float = 1
 ) -> list[str]:
-    """torchvision's ResNet up to its `layer{stages}`. Gives the stem's top and each stage's: strides 2, 4, 8, 16, 32."""
+    """torchvision's ResNet up to its `layer{stages}`. Gives the stem's top and each stage's, from stride 2 on."""
 
     def normalised(name: str, blob: str, outputs: int, kernel: int, stride: int = 1) -> str:
         conv(net, name, blob, outputs, kernel, stride=stride, bias_term=False, **_rates(lr_mult, 1))

@@ -153,7 +153,7 @@ class NetSpec:
 
 
 class Layers:
-    """`layers.Type(*bottoms, **settings)` gives the layer's top: a tuple of them with `ntop`, or the layer with none."""
+    """`layers.Type(*bottoms, **settings)` gives a top: with `ntop`, a tuple of them, or the layer if it has none."""
 
     def __getattr__(self, type_name: str) -> Callable[..., Any]:
         if type_name.startswith("__"):
