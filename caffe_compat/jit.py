@@ -1,0 +1,22 @@
+"""Compiling pixel loops with numba."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(function: Function) -> Function:
+    """Compile on first use. The result lets other threads run, and is kept on disk if there is somewhere to write."""
+    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # neither the package nor the home folder is writable
+        kernel.enable_caching()
+    return cast(Function, kernel)
+
+
+def inlined(function: Function) -> Function:
+    """A step of a compiled function, pasted into it so that the call costs nothing."""
+    return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
