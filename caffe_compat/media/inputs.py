@@ -56,7 +56,7 @@ ROLES = {
     "CONSISTENCY_ERROR": Role(
         1, ("flow", "reverse_flow"), lambda at: consistency_error(_known(at.flow), _known(at.reverse_flow))
     ),
-    "MOTION_CUES": Role(14, ("next_image", "flow", "reverse_flow"), _motion_cues),
+    "MOTION_CUES": Role(15, ("next_image", "flow", "reverse_flow"), _motion_cues),
     "MOTION_BOUNDARY": Role(1, ("maps",), None),
     "THREE_EDGES": Role(3, ("maps",), None),
 }

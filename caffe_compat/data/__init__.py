@@ -1,0 +1,1 @@
+"""Data layers, data set layouts, augmentation and synthetic scenes."""

@@ -1,0 +1,74 @@
+"""The labels of the SceneData layer: from annotators' votes to what a loss is given."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from caffe_compat.data.augment import Draw
+from caffe_compat.data.cache import cached
+from caffe_compat.data.scenes import Annotation, Scene
+from caffe_compat.data.truth import read_annotations, read_true_flow
+from caffe_compat.evaluation.truth import truth_from_flow
+from caffe_compat.media import Array
+from caffe_compat.schema.messages import Message
+
+# A map of votes is uint8. UNANIMOUS divides evenly among up to six annotators.
+UNANIMOUS, UNKNOWN = 240, 255
+
+
+def annotated_votes(annotations: Sequence[Annotation], each: bool) -> Array:
+    """(1, H, W), or with `each` one map for each annotator."""
+
+    def count() -> Array:
+        drawn = read_annotations(annotations)
+        return np.ceil((drawn if each else drawn.mean(0)[None]) * np.float64(UNANIMOUS) - 1e-3).astype(np.uint8)
+
+    return cached("labels", (each, annotations), [annotation.path for annotation in annotations], count)
+
+
+def flow_votes(scene: Scene, levels: Sequence[float], each: bool) -> Array:
+    """As `annotated_votes`, with each level of the true flow's gradient as an annotator."""
+
+    def count() -> Array:
+        truth = truth_from_flow(read_true_flow(scene), levels)
+        if each:
+            votes = truth.annotators * np.uint8(UNANIMOUS)
+        else:  # thinning may put two levels' lines a pixel apart, so a pixel gets its neighbours' votes too
+            near = sum(cv2.dilate(level.view(np.uint8), np.ones((3, 3), np.uint8)) for level in truth.annotators)
+            shares = np.rint(np.linspace(0, UNANIMOUS, len(levels) + 1)).astype(np.uint8)
+            votes = (shares[near] * truth.annotators.any(0))[None]
+        return np.asarray(votes if truth.known is None else np.where(truth.known, votes, UNKNOWN), np.uint8)
+
+    return cached("labels", (each, list(levels)), filter(None, (scene.flow, scene.invalid)), count)
+
+
+def boundary_label(votes: Array, draw: Draw, settings: Message, ignore_label: int) -> Array:
+    """The float32 (H, W) label of an augmented sample."""
+    unknown = (votes == UNKNOWN).view(np.uint8)
+    ignored = draw.classes(unknown, outside=1) > 0
+    votes = draw.lines(votes * (1 - unknown))
+    if settings.consensus:
+        agreed = votes >= max(settings.consensus * UNANIMOUS - 0.5, 1)
+        ignored |= (votes > 0) & ~agreed
+        votes = agreed.view(np.uint8) * np.uint8(UNANIMOUS)
+    if settings.spread:
+        votes = _spread(votes, settings.spread)
+    if settings.ignore_band:
+        disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * settings.ignore_band + 1,) * 2)
+        ignored |= (cv2.dilate(votes, disc) > 0) & (votes == 0)
+    label = np.divide(votes, UNANIMOUS, dtype=np.float32)
+    np.putmask(label, ignored, ignore_label)
+    return label
+
+
+def _spread(votes: Array, deviation: float) -> Array:
+    """The largest of the Gaussians around the marked pixels. Unlike a blur, it keeps their peaks and their gaps."""
+    reach = int(2.5 * deviation)
+    for _ in range(2):  # rows, then columns
+        padded, spread = cv2.copyMakeBorder(votes, reach, reach, 0, 0, cv2.BORDER_CONSTANT, value=0), votes
+        for distance in range(1, reach + 1):
+            either = cv2.max(*(padded[reach + offset :][: len(votes)] for offset in (-distance, distance)))
+            spread = cv2.max(spread, cv2.convertScaleAbs(either, alpha=np.exp(-((distance / deviation) ** 2) / 2)))
+        votes = cv2.transpose(spread)
+    return votes

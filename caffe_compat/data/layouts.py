@@ -1,0 +1,242 @@
+"""Public data sets, read in the layouts in which they are published."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+from caffe_compat.data.lists import read_list
+from caffe_compat.data.scene_lists import LIST_NAME, read_scene_list
+from caffe_compat.data.scenes import Annotation, Scene
+from caffe_compat.errors import CaffeCompatError, listing, suggest
+from caffe_compat.files import PathLike, explained, natural_key, visible_files
+
+_FRAMES = (".png", ".jpg", ".jpeg", ".ppm", ".webp", ".bmp", ".tif", ".tiff")
+_TRUTHS = (*_FRAMES, ".flo", ".pfm", ".pgm", ".mat")
+_DAVIS_INDEXES = ("480p", "2016", "2017")
+_Splits = dict[str, Callable[[], Iterator[Scene]]]
+
+
+def _folders(folder: Path) -> list[Path]:
+    with explained("list", folder):
+        entries = list(folder.iterdir()) if folder.is_dir() else []
+    return sorted((entry for entry in entries if entry.is_dir() and entry.name[0] != "."), key=natural_key)
+
+
+def _by_stem(folder: Path, suffixes: tuple[str, ...] = _TRUTHS) -> dict[str, Path]:
+    return {path.stem: path for path in visible_files(folder, suffixes)} if folder.is_dir() else {}
+
+
+def _numbered(folder: Path, suffixes: tuple[str, ...] = _TRUTHS) -> dict[int, Path]:
+    """A folder's files by the last number in their names."""
+    numbers = ((re.findall(r"\d+", stem), path) for stem, path in _by_stem(folder, suffixes).items())
+    return {int(found[-1]): path for found, path in numbers if found}
+
+
+def _video(name: str, folder: Path) -> Iterator[tuple[int, Scene]]:
+    """Each frame with its number and its neighbours."""
+    frames = _numbered(folder, _FRAMES)
+    for number, image in frames.items():
+        yield number, Scene(f"{name}/{image.stem}", image, frames.get(number + 1), frames.get(number - 1))
+
+
+def _drawn(path: Path | None) -> tuple[Annotation, ...]:
+    return (Annotation(path),) if path else ()
+
+
+def _regions(path: Path | None) -> tuple[Annotation, ...]:
+    return (Annotation(path, "regions"),) if path else ()
+
+
+def _splits(read: Callable[[Path], Iterator[Scene]], places: dict[str, Path]) -> _Splits:
+    return {name.lower(): partial(read, place) for name, place in places.items()}
+
+
+def _bsds(root: Path) -> _Splits:
+    def read(images: Path) -> Iterator[Scene]:
+        truths = _by_stem(root / "groundTruth" / images.name)
+        for stem, image in _by_stem(images, _FRAMES).items():
+            yield Scene(stem, image, objects=_drawn(truths.get(stem)))
+
+    return _splits(read, {folder.name: folder for folder in _folders(root / "images")})
+
+
+def _camvid(root: Path) -> _Splits:
+    def read(images: Path) -> Iterator[Scene]:
+        labels = _by_stem(root / f"{images.name}annot")
+        for _, video in groupby(_by_stem(images, _FRAMES).values(), key=lambda image: image.stem.split("_")[0]):
+            frames = list(video)
+            for previous, image, following in zip([None, *frames], frames, [*frames[1:], None], strict=False):
+                label = labels.get(image.stem)
+                yield Scene(image.stem, image, following, previous, objects=_regions(label), classes=label)
+
+    return _splits(read, {folder.name: folder for folder in _folders(root) if (root / f"{folder.name}annot").is_dir()})
+
+
+def _davis(root: Path) -> _Splits:
+    def read(index: Path) -> Iterator[Scene]:
+        # The 2016 release lists frames, and later ones list videos.
+        listed = (Path(line.fields()[0]) for line in read_list(index))
+        for video in dict.fromkeys(entry.parent.name or entry.name for entry in listed):
+            masks = _numbered(root / "Annotations/480p" / video)
+            for number, scene in _video(video, root / "JPEGImages/480p" / video):
+                if mask := masks.get(number):
+                    yield replace(scene, motion=_regions(mask), objects=_regions(mask))
+
+    indexes = next(filter(None, (_by_stem(root / "ImageSets" / name, (".txt",)) for name in _DAVIS_INDEXES)), {})
+    return _splits(read, {name: index for name, index in indexes.items() if name != "trainval"})
+
+
+def _sintel(root: Path) -> _Splits:
+    def read(rendering: Path) -> Iterator[Scene]:
+        for video in _folders(rendering):
+            flows, invalid = (_numbered(root / kind / video.name) for kind in ("flow", "invalid"))
+            for number, scene in _video(f"{rendering.name}/{video.name}", video):
+                if number in flows:
+                    yield replace(scene, flow=flows[number], invalid=invalid.get(number))
+
+    return _splits(read, {name: root / name for name in ("clean", "final") if (root / name).is_dir()})
+
+
+def _flying_chairs(root: Path) -> _Splits:
+    def read(code: str | None) -> Iterator[Scene]:
+        files = _by_stem(root)
+        codes = dict(enumerate((line.text for line in read_list(indexes[0])), 1)) if indexes else {}
+        for number in (stem.removesuffix("_img1") for stem in files if re.fullmatch(r"\d+_img1", stem)):
+            if codes.get(int(number)) == code:
+                image, next_image = files[f"{number}_img1"], files.get(f"{number}_img2")
+                yield Scene(number, image, next_image, flow=files.get(f"{number}_flow"))
+
+    places = (root, root.parent, root.parent.parent)
+    indexes = [index for place in places if (index := place / "FlyingChairs_train_val.txt").is_file()]
+    return {"train": lambda: read("1"), "val": lambda: read("2")} if indexes else {"train": lambda: read(None)}
+
+
+def _scene_flow(root: Path) -> _Splits:
+    """FlyingThings3D, Monkaa and Driving: the same files under folders of different depth."""
+
+    def cameras(folder: Path) -> Iterator[Path]:
+        for child in _folders(folder):
+            yield from [child] if child.name in ("left", "right") else cameras(child)
+
+    def read(part: Path) -> Iterator[Scene]:
+        for rendering in renderings:
+            for camera in cameras(rendering / part):
+                video = camera.parent.relative_to(rendering)
+                future = video / "into_future" / camera.name
+                flows, motion = (_numbered(root / kind / future) for kind in ("optical_flow", "motion_boundaries"))
+                objects = _numbered(root / "object_index" / video / camera.name)
+                for number, scene in _video(camera.relative_to(root).as_posix(), camera):
+                    truths = _drawn(motion.get(number)), _regions(objects.get(number))
+                    yield replace(scene, flow=flows.get(number), motion=truths[0], objects=truths[1])
+
+    renderings = [folder for folder in _folders(root) if folder.name.startswith("frames_")]
+    parts = {name: Path(name) for name in ("TRAIN", "TEST") if any((each / name).is_dir() for each in renderings)}
+    return _splits(read, parts or {"train": Path()})
+
+
+def _scene_flow_sampler(root: Path) -> _Splits:
+    def read(camera: Path) -> Iterator[Scene]:
+        flows, motion, objects = (
+            _numbered(root / kind) for kind in ("optical_flow/forward", "motion_boundaries", "object_index")
+        )
+        for number, scene in _video(camera.name, camera):
+            truths = _drawn(motion.get(number)), _regions(objects.get(number))
+            yield replace(scene, flow=flows.get(number), motion=truths[0], objects=truths[1])
+
+    return _splits(read, {"train": root / "RGB_cleanpass/left"})
+
+
+def _vsb100(root: Path) -> _Splits:
+    def read(part: Path) -> Iterator[Scene]:
+        for video in _folders(part / "Groundtruth"):
+            truths = _numbered(video, (".mat",))
+            for number, scene in _video(video.name, part / "Images" / video.name):
+                if number in truths:
+                    yield replace(scene, objects=_regions(truths[number]))
+
+    parts = [folder for folder in (root, *_folders(root)) if (folder / "Groundtruth").is_dir()]
+    parts.sort(key=lambda part: "fullres" in part.name)  # the full resolution takes the split's name
+    return _splits(read, {"train" if "train" in part.absolute().name.lower() else "test": part for part in parts})
+
+
+def _middlebury(root: Path) -> _Splits:
+    def read(truths: Path) -> Iterator[Scene]:
+        for video in _folders(truths):
+            flows = _numbered(video, (".flo",))
+            for number, scene in _video(video.name, root / "other-data" / video.name):
+                if number in flows:
+                    yield replace(scene, flow=flows[number])
+
+    return _splits(read, {"train": root / "other-gt-flow"})
+
+
+def _kitti(root: Path) -> _Splits:
+    def read(truths: Path) -> Iterator[Scene]:
+        images = _by_stem(root / "image_2") or _by_stem(root / "colored_0") or _by_stem(root / "image_0")
+        for stem, flow in _by_stem(truths).items():
+            if stem in images:
+                yield Scene(stem, images[stem], images.get(f"{stem[:-2]}11"), flow=flow)
+
+    return _splits(read, {"train": root / "flow_occ"})
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    marks: tuple[str, ...]
+    """Patterns that all match in its folder."""
+    splits: Callable[[Path], _Splits]
+    below: tuple[str, ...] = ()
+    """Where that folder may lie in the unpacked archive."""
+
+
+LAYOUTS = (
+    Layout("BSDS500", ("groundTruth", "images"), _bsds, ("data", "BSDS500/data", "BSR/BSDS500/data")),
+    Layout("CamVid", ("*annot",), _camvid),
+    Layout("DAVIS", ("JPEGImages/480p", "ImageSets"), _davis),
+    Layout("Sintel", ("flow/*/frame_*.flo",), _sintel, ("training",)),
+    Layout("FlyingChairs", ("*_img1.*",), _flying_chairs, ("data", "FlyingChairs_release/data")),
+    Layout("FlyingThings3D or Monkaa", ("frames_*pass*",), _scene_flow),
+    Layout("the Scene Flow sampler", ("RGB_cleanpass",), _scene_flow_sampler, ("Sampler/FlyingThings3D",)),
+    Layout("VSB100", ("Groundtruth", "Images"), _vsb100),
+    Layout("VSB100", ("*/Groundtruth", "*/Images"), _vsb100),
+    Layout("Middlebury", ("other-gt-flow",), _middlebury),
+    Layout("KITTI", ("flow_occ",), _kitti, ("training",)),
+)
+
+
+def find_splits(folder: Path) -> _Splits | None:
+    """A reader for each split of the public data set in `folder`, or None if it holds none."""
+    for layout in LAYOUTS:
+        for root in (folder / below for below in ("", *layout.below)):
+            if all(any(root.glob(mark)) for mark in layout.marks):
+                return layout.splits(root)
+    return None
+
+
+def read_scenes(source: PathLike, split: str = "") -> list[Scene]:
+    """The scenes of a data set's folder or of a list file. Join splits with +.
+
+    Without `split`, a set with a training split gives that one alone, so that test data is never used unasked.
+    """
+    source = Path(source)
+    if not source.exists():
+        raise CaffeCompatError(f"{source}: there is no such data set folder or list file")
+    if (index := source / LIST_NAME if source.is_dir() else source).exists():
+        if split:
+            raise CaffeCompatError(f"{index}: a list has no splits, but the split {split!r} was asked for")
+        return read_scene_list(index)
+    if (splits := find_splits(source)) is None:
+        known = listing(dict.fromkeys(layout.name for layout in LAYOUTS), len(LAYOUTS))
+        raise CaffeCompatError(f"{source}: holds no {LIST_NAME} and is not laid out like {known}; use a list file")
+    scenes: list[Scene] = []
+    for name in re.findall(r"[^+, ]+", split.lower()) or (["train"] if "train" in splits else splits):
+        if name not in splits:
+            raise CaffeCompatError(f"{source}: has no split {name!r}, only {listing(splits)}.{suggest(name, splits)}")
+        scenes += splits[name]()
+    if not scenes:
+        raise CaffeCompatError(f"{source}: found no frames that go with its truth; is the data set complete?")
+    return scenes

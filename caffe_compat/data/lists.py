@@ -1,0 +1,63 @@
+"""List files: one sample a line, as people really save them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.files import PathLike, read_text
+
+MAX_LIST_BYTES = 1 << 29
+_QUOTED_OR_BARE = re.compile(r'"([^"]*)"|([^ ]+)')
+_BLANK_AFTER_SUFFIX = re.compile(r"(?:(?<=\.[A-Za-z]\w)|(?<=\.[A-Za-z]\w\w)|(?<=\.[A-Za-z]\w\w\w)) +")
+
+
+@dataclass(frozen=True, slots=True)
+class ListLine:
+    path: Path
+    number: int
+    text: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}:{self.number}"
+
+    def fields(self, count: int | None = None) -> list[str]:
+        """Split at tabs if there are any, else at blanks outside quotes, or only at those that end a file name."""
+        if "\t" in self.text:
+            fields = [field.strip().strip('"') for field in self.text.split("\t") if field.strip()]
+        else:
+            fields = [quoted or bare for quoted, bare in _QUOTED_OR_BARE.findall(self.text)]
+            if '"' not in self.text and len(fields) != count:
+                names = _BLANK_AFTER_SUFFIX.split(self.text)
+                if count == 1:
+                    fields = [self.text]
+                elif len(names) == count or (count is None and all(Path(name).suffix for name in names)):
+                    fields = names
+        if count is not None and len(fields) != count:
+            raise CaffeCompatError(
+                f"{self.where}: expected {count} fields but found {len(fields)}; "
+                "separate them with tabs if a path holds blanks"
+            )
+        return fields
+
+    def file(self, field: str, root: PathLike | None = None) -> Path:
+        """The file that `field` names, under `root` if given, else beside the list or in the working folder."""
+        for name in dict.fromkeys((field, field.replace("\\", "/"))):
+            # Caffe glues root_folder to the field, so a field may start with a slash.
+            places = [Path(root) / name.lstrip("/"), Path(f"{root}{name}")] if root else []
+            for place in (*places, self.path.parent / (root or "") / name, Path(root or "") / name):
+                if place.is_file():
+                    return place
+        looked = f"under {root}" if root else "beside the list or in the working folder"
+        raise CaffeCompatError(f"{self.where}: there is no file {field!r} {looked}")
+
+
+def read_list(path: PathLike) -> list[ListLine]:
+    """The lines that are neither blank nor comments."""
+    path = Path(path)
+    stripped = (line.strip() for line in read_text(path, MAX_LIST_BYTES).split("\n"))
+    lines = [ListLine(path, number, text) for number, text in enumerate(stripped, 1) if text and text[0] != "#"]
+    if not lines:
+        raise CaffeCompatError(f"{path}: the list is empty")
+    return lines

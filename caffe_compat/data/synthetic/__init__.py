@@ -1,0 +1,1 @@
+"""Layered moving scenes with exact flow and boundaries."""

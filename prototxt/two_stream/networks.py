@@ -1,0 +1,219 @@
+"""The networks of Almawi's thesis (2018): HED on a frame, HED on its flow, and a decoder that fuses the two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from caffe_compat.prototxt.blocks import conv, relu, vgg16
+from caffe_compat.prototxt.draft import Draft
+
+DYNAMIC = "flow_"
+"""What the dynamic stream's layer names start with in a fusion network."""
+STREAM_LAYERS = ("conv*", "score-dsn*", "new-score-weighting")
+HED_MEAN = [104.00699, 116.66877, 122.67892]
+THESIS_AUGMENTATION = {
+    "flip": True, "rotate": 17, "scale": {"min": 0.9, "max": 1.5}, "translate": 0.2, "one_geometric": True,
+    "noise": {"min": 0, "max": 0.04}, "brightness": 0.2, "contrast": {"min": -0.8, "max": 0.4},
+    "gamma": {"min": 0.7, "max": 1.5}, "color": {"min": 0.5, "max": 2},
+}
+_ROLES = {"data": ("IMAGE", 3), "flow": ("FLOW", 2), "rgbflow": ("COLOR_FLOW", 3)}
+_DEPLOYED = {"phase": "TEST", "not_stage": ["val"]}
+_NOT_RESIDUAL = ["vanilla", "selection"]
+_STAGES = "Stages: `objects` for object boundaries in place of motion boundaries; `val` for a solver's tests"
+
+
+@dataclass(frozen=True)
+class Build:
+    """`width` multiplies VGG-16's channels. `like_hed` keeps the pad, input range and rates that HED's weights need."""
+
+    width: float = 1
+    like_hed: bool = True
+
+    @property
+    def widths(self) -> list[int]:
+        return [max(2, round(channels * self.width)) for channels in (64, 128, 256, 512, 512)]
+
+    def rates(self, lr_mult: float) -> dict[str, Any]:
+        return {"param": [{"lr_mult": lr_mult}] * 2} if self.like_hed else {}
+
+    def input_info(self, name: str) -> dict[str, Any]:
+        info: dict[str, Any] = {"name": name, "role": _ROLES[name][0]} | ({} if name == "flow" else {"mean": HED_MEAN})
+        return info if self.like_hed else info | {"scale": [1 / 4 if name == "flow" else 1 / 64]}
+
+
+FULL = Build()
+
+
+class _Draft(Draft):
+    """Starts filters as the thesis does. Under `tie`, layers that differ only in that prefix share their weights."""
+
+    xavier = False
+    tie: str | None = None
+
+    def add(self, name: str, kind: str, *bottoms: str, top: str | Sequence[str] | None = None, **settings: Any) -> str:
+        if self.xavier and settings.get("weight_filler") == {"type": "msra"}:
+            settings["weight_filler"] = {"type": "xavier"}
+        if self.tie is not None and kind == "Convolution":
+            params = zip(settings.get("param", [{}, {}]), "wb", strict=True)
+            settings["param"] = [{"name": f"{name.removeprefix(self.tie)}_{blob}", **rest} for rest, blob in params]
+        return super().add(name, kind, *bottoms, top=top, **settings)
+
+
+def _start(name: str, comment: str, inputs: Sequence[str], build: Build) -> _Draft:
+    info = {"description": name, "input": [build.input_info(each) for each in inputs], "output": "boundaries"}
+    net = _Draft(name, comment, model_info=info)
+    net.xavier = build.like_hed
+    net.note()
+    shapes = [{"dim": [1, _ROLES[each][1], 436, 1024]} for each in inputs]
+    net.add("inputs", "Input", top=inputs, shape=shapes, include=_DEPLOYED)
+    for rule, label, data in (
+        ("not_stage", "MOTION_BOUNDARIES", {"source": "MPI-Sintel", "split": "clean"}),
+        ("stage", "OBJECT_BOUNDARIES", {"source": "VSB100"}),
+    ):
+        data |= {"label": [label], "hold_out": 0.1}
+        net.add(
+            "train_scenes",
+            "SceneData",
+            top=[*inputs, "label"],
+            include={"phase": "TRAIN", rule: ["objects"]},
+            scene_data_param=data | {"batch_size": 10},
+            augment_param={"crop_size": 320, **THESIS_AUGMENTATION},
+        )
+        tested: dict[str, Any] = {"phase": "TEST", "stage": ["val"], "not_stage": []}
+        tested[rule] = [*tested[rule], "objects"]
+        net.add("val_scenes", "SceneData", top=[*inputs, "label"], include=tested, scene_data_param=data)
+    return net
+
+
+def _score(net: Draft, name: str, bottom: str, outputs: int = 1, **settings: Any) -> str:
+    return conv(net, name, bottom, outputs, 1, **{"weight_filler": {"type": "gaussian", "std": 0.001}} | settings)
+
+
+def _enlarged(net: Draft, name: str, bottom: str, factor: int, like: str, channels: int = 1, **rules: Any) -> str:
+    """Bilinear interpolation, cut to line up with `like`."""
+    if factor > 1:
+        fixed = {"bias_term": False, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
+        fixed |= {"group": channels} if channels > 1 else {}
+        size = {"num_output": channels, "kernel_size": 2 * factor, "stride": factor}
+        bottom = net.add(f"{name}-whole", "Deconvolution", bottom, **size, **fixed, **rules)
+    return net.add(name, "AutoCrop", bottom, like, **rules)
+
+
+def _hed(net: Draft, bottom: str, prefix: str, build: Build) -> tuple[list[str], list[str], str]:
+    """Each stage's features, the side outputs and their fusion, under the layer names of HED's caffemodel."""
+    features = vgg16(net, bottom, build.widths, prefix=prefix, first_pad=35 if build.like_hed else 1)
+    net.note("Side outputs and their weighted sum")
+    sides = []
+    for number, stage in enumerate(features, 1):
+        score = _score(net, f"{prefix}score-dsn{number}", stage, **build.rates(0.1))
+        sides.append(_enlarged(net, f"{prefix}upscore-dsn{number}", score, 2 ** (number - 1), bottom))
+    stacked, evenly = net.add(f"{prefix}concat", "Concat", *sides), {"type": "constant", "value": 0.2}
+    return (
+        features,
+        sides,
+        _score(net, f"{prefix}new-score-weighting", stacked, weight_filler=evenly, **build.rates(0.01)),
+    )
+
+
+def _loss(net: Draft, name: str, logits: str, **rules: Any) -> None:
+    rules = rules or {"exclude": _DEPLOYED}
+    net.add(name, "WeightedSigmoidCrossEntropyLoss", logits, "label", **rules)
+
+
+def _finish(net: Draft, logits: str) -> Draft:
+    net.note("The result")
+    _loss(net, "loss", logits)
+    net.add("boundaries", "Sigmoid", logits, include=_DEPLOYED)
+    return net
+
+
+def stream(source: str, build: Build = FULL) -> Draft:
+    """HED on one of `data` (the frame), `flow` and `rgbflow`."""
+    name = "Spatial stream" if source == "data" else f"Dynamic stream on {source}"
+    net = _start(name, f"{_STAGES}.", [source], build)
+    _, sides, fused = _hed(net, source, "", build)
+    net.note("The solver's graduated_dsn fades these out.")
+    for number, side in enumerate(sides, 1):
+        _loss(net, f"side_loss{number}", side)
+    return _finish(net, fused)
+
+
+def _decoder(net: Draft, spatial: Sequence[str], dynamic: Sequence[str], prefix: str, build: Build) -> list[str]:
+    """Its features, coarsest first."""
+    levels: list[str] = []
+    for level in (5, 4, 3, 2, 1):
+        net.note(f"Decoder, level {level}")
+        name, bottoms = f"{prefix}decoder{level}", [spatial[level - 1], dynamic[level - 1]]
+        if levels:
+            bottoms.append(_enlarged(net, f"{name}_coarse", levels[-1], 2, bottoms[0], build.widths[level]))
+        levels.append(relu(net, conv(net, name, net.add(f"{name}_input", "Concat", *bottoms), build.widths[level - 1])))
+    return levels
+
+
+def _fused(net: Draft, frame: str, flow: str, prefix: str, build: Build) -> tuple[str, list[str], list[str]]:
+    """The logits, the streams' own logits, and the decoder's features."""
+    net.note("THE SPATIAL STREAM")
+    spatial, _, static = _hed(net, frame, prefix, build)
+    net.note("THE DYNAMIC STREAM")
+    dynamic, _, moving = _hed(net, flow, prefix + DYNAMIC, build)
+    levels = _decoder(net, spatial, dynamic, prefix, build)
+    last, logits = _enlarged(net, f"{prefix}decoder", levels[-1], 1, frame), f"{prefix}logits"
+
+    # Each fusion's weights have a name of their own, so they cannot be run under the wrong stage.
+    net.note("Vanilla fusion: the decoder predicts the boundaries.")
+    _score(net, f"{prefix}vanilla", last, top=logits, include={"stage": ["vanilla"]}, **build.rates(0.1))
+    net.note("Selection fusion: the decoder masks each stream's logits, and the larger product wins.")
+    rule: dict[str, Any] = {"include": {"stage": ["selection"]}}
+    masks = _score(net, f"{prefix}selection", last, 2, bias_filler={"value": 1}, **rule, **build.rates(0.01))
+    kinds = [f"{prefix}static", f"{prefix}dynamic"]
+    net.add(f"{prefix}masks", "Slice", masks, top=[f"{kind}_mask" for kind in kinds], **rule)
+    for kind, own in zip(kinds, (static, moving), strict=True):
+        net.add(f"{kind}_masked", "Eltwise", f"{kind}_mask", own, operation="PROD", **rule)
+    net.add(f"{prefix}select", "Eltwise", *(f"{kind}_masked" for kind in kinds), top=logits, operation="MAX", **rule)
+    net.note("Residual fusion: the decoder corrects the logits of the stream whose task this is.")
+    for task, own, stages in (
+        ("motion", moving, {"not_stage": [*_NOT_RESIDUAL, "objects"]}),
+        ("objects", static, {"stage": ["objects"], "not_stage": _NOT_RESIDUAL}),
+    ):
+        residual = _score(net, f"{prefix}residual_{task}", last, include=stages, **build.rates(0.1))
+        net.add(f"{prefix}correct_{task}", "Eltwise", own, residual, top=logits, include=stages)
+    return logits, [static, moving], levels
+
+
+def fusion(encoding: str, build: Build = FULL, shrinks: Sequence[int] = ()) -> Draft:
+    """Both streams and the decoder. Each of `shrinks` adds a copy with the same weights on smaller inputs."""
+    name = f"{'Multi-scale two' if shrinks else 'Two'}-stream fusion on {encoding}"
+    choices = "`vanilla` or `selection` in place of residual fusion; `sides` for side outputs in the decoder"
+    net = _start(name, f"{_STAGES}; {choices}.", ["data", encoding], build)
+    net.tie = "" if shrinks else None
+    logits, streams, levels = _fused(net, "data", encoding, "", build)
+    scales, unused = [logits], list(streams)
+    for factor in shrinks:
+        net.note(f"THE SAME AT 1/{factor} OF THE SIZE")
+        net.tie = prefix = f"shrunk{factor}_"
+        frame, flow = (
+            net.add(prefix + each, "Pooling", each, pool="AVE", kernel_size=factor, stride=factor)
+            for each in ("data", encoding)
+        )
+        if encoding == "flow":
+            net.add(f"{flow}_shortened", "Power", flow, top=flow, scale=1 / factor)
+        small, small_streams, _ = _fused(net, frame, flow, prefix, build)
+        scales.append(_enlarged(net, f"{prefix}enlarged", small, factor, "data"))
+        unused += small_streams
+    net.tie = None
+    if shrinks:
+        net.note("The weighted sum of the scales")
+        stacked, evenly = net.add("scales", "Concat", *scales), {"type": "constant", "value": 1 / len(scales)}
+        logits = _score(net, "scale_weighting", stacked, weight_filler=evenly, **build.rates(0.01))
+
+    net.note("Side outputs in the decoder")
+    rule = {"phase": "TRAIN", "stage": ["sides"]}
+    for level, features in zip((5, 4, 3, 2), levels, strict=False):
+        score = _score(net, f"decoder{level}_score", features, include=rule, **build.rates(0.1))
+        side = _enlarged(net, f"decoder{level}_side", score, 2 ** (level - 1), "data", include=rule)
+        _loss(net, f"side_loss{level}", side, include=rule)
+    net.note("Each stream's own answer, for --blob")
+    for kind, own in zip(("spatial", "dynamic"), streams, strict=True):
+        net.add(kind, "Sigmoid", own, include=_DEPLOYED)
+    net.add("unused", "Silence", *unused, top=[])
+    return _finish(net, logits)
