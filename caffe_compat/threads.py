@@ -16,17 +16,28 @@ def core_count() -> int:
     return max(cv2.getNumberOfCPUs(), 1)
 
 
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None) -> Iterator[Result]:
-    """`map` on all cores. It draws only a few items ahead, so memory stays flat however many there are."""
+def in_threads(
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int | None = None,
+    share: Callable[[Item], float] = lambda item: 0,
+) -> Iterator[Result]:
+    """`map` on all cores. It draws only a few items ahead, so memory stays flat however many there are.
+
+    `share` is the part of a memory budget that an item takes. Items wait until theirs is free, or until they are alone.
+    """
     workers = workers or core_count()
-    pending: deque[Future[Result]] = deque()
+    pending: deque[tuple[Future[Result], float]] = deque()
     pool = ThreadPoolExecutor(workers)
     try:
         for item in items:
-            pending.append(pool.submit(work, item))
+            needed = share(item)
+            while pending and needed + sum(taken for _, taken in pending) > 1:
+                yield pending.popleft()[0].result()
+            pending.append((pool.submit(work, item), needed))
             if len(pending) > 2 * workers:
-                yield pending.popleft().result()
+                yield pending.popleft()[0].result()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)

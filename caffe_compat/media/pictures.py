@@ -1,7 +1,7 @@
 """Pictures made to be looked at: colour-coded flow, overlays, coloured label maps and their legend."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import cv2
@@ -64,11 +64,14 @@ def blend(image: Picture, colors: Picture, opacity: float = 0.5) -> Picture:
     return np.asarray(cv2.addWeighted(image, 1 - opacity, colors, opacity, 0), np.uint8)
 
 
-def palette(count: int, chosen: Sequence[Color] = ()) -> Picture:
-    """(count, 3) colours for classes: those `chosen`, then hues a golden angle apart, so that neighbours differ."""
+def palette(count: int, chosen: Mapping[int, Color] | None = None) -> Picture:
+    """(count, 3) colours for classes: those `chosen`, and else hues a golden angle apart, so that neighbours differ."""
     shades = ((0.85, 0.95), (0.5, 1.0), (0.95, 0.6))
     made = [colorsys.hsv_to_rgb((0.6 + 0.381966 * index) % 1, *shades[index % 3]) for index in range(count)]
-    return np.array([*chosen, *(255 * np.array(made[len(chosen) :])).round()], np.uint8)[:count]
+    colors: Picture = np.rint(255 * np.array(made)).astype(np.uint8)
+    for index in (chosen or {}).keys() & range(count):
+        colors[index] = (chosen or {})[index]
+    return colors
 
 
 def legend(names: Sequence[str], colors: Picture) -> Picture:

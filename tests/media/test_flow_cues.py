@@ -63,7 +63,7 @@ def test_overlays_and_palettes():
     strength = RANDOM.random((96, 128), np.float32)
     expected = TEXTURE + strength[..., None] * (np.array([0, 255, 9]) - TEXTURE)
     np.testing.assert_allclose(overlay_map(TEXTURE, strength, (0, 255, 9)), expected, atol=1.6)
-    colors = palette(150, [(1, 2, 3)])
+    colors = palette(150, {0: (1, 2, 3)})
     assert colors[0].tolist() == [1, 2, 3] and len(np.unique(colors, axis=0)) == 150
 
 

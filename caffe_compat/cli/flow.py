@@ -1,0 +1,64 @@
+"""`caffe-compat flow`."""
+
+from typing import Annotated
+
+import typer
+
+from caffe_compat.cli import frame_options as frames
+from caffe_compat.cli import options
+
+
+def command(
+    inputs: frames.Inputs,
+    output: frames.Output,
+    model: Annotated[
+        str,
+        typer.Option(
+            "--model",
+            "--method",
+            help="dis-coarse, dis-fast, dis, dis-fine, raft, raft-small, or a network such as a FlowNet template.",
+        ),
+    ] = "dis",
+    weights: options.Weights = None,
+    format: Annotated[
+        str | None, typer.Option("--format", help="flo (default), pfm, npy; in colour: png, jpg, mp4, mkv, webm...")
+    ] = None,
+    kitti: Annotated[bool, typer.Option("--kitti", help="Write KITTI's 16-bit PNG files.")] = False,
+    max_flow: Annotated[
+        float | None,
+        typer.Option("--max-flow", help="The length that gets full colour. Default: each frame's longest."),
+    ] = None,
+    overlay: frames.Overlay = False,
+    device: options.Device = None,
+    precision: options.Precision = "exact",
+    resume: frames.Resume = False,
+    fps: frames.Fps = None,
+    dialect: options.Dialect = None,
+    stages: options.Stages = None,
+    level: options.Level = None,
+    plugins: options.Plugins = None,
+    partial: options.Partial = False,
+    random_weights: options.RandomWeights = False,
+) -> None:
+    """Estimate optical flow from each frame to the next.
+
+    Writes OUTPUT/<stem>.flo for every frame but the last, or colour pictures, or a video.
+    """
+    from caffe_compat.inference import commands
+    from caffe_compat.inference.flow_estimators import open_flow
+    from caffe_compat.inference.jobs import Job
+
+    job = Job(inputs, output, commands.FLOW_SUFFIXES, format or ("png" if kitti else None), fps, resume)
+    estimate = open_flow(
+        model,
+        weights,
+        device,
+        precision,
+        dialect=dialect,
+        level=level,
+        stages=stages,
+        plugins=plugins,
+        partial=partial,
+        random_weights=random_weights,
+    )
+    commands.flow(job, estimate, kitti, max_flow, overlay)

@@ -1,0 +1,170 @@
+"""What the inputs of a command stand for: runs of frames, each frame with a name of its own for its output."""
+
+import glob
+import logging
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import partial
+from itertools import groupby, takewhile
+from pathlib import Path
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.files import PathLike, natural_key, visible_files
+from caffe_compat.media import Picture
+from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
+from caffe_compat.media.video import VIDEO_SUFFIXES, Video
+
+logger = logging.getLogger(__name__)
+
+VIDEO_FRAME_NUMBER = re.compile(r"_\d{6,}$")
+
+
+@dataclass
+class Frame:
+    """A picture that is read on first use and once, by whichever thread comes first."""
+
+    name: str  # its output's path without the suffix
+    origin: str  # for messages
+    source: Path | Picture
+    time: Fraction | None = None
+    duration: Fraction | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def image(self) -> Picture:
+        with self._lock:
+            if isinstance(self.source, Path):
+                self.source = read_image(self.source)
+            return self.source
+
+    @property
+    def pixels(self) -> int:
+        """Without decoding; 0 if the file is unreadable."""
+        source = self.source
+        try:
+            height, width = image_size(source) if isinstance(source, Path) else source.shape[:2]
+        except CaffeCompatError:
+            return 0
+        return int(height * width)
+
+
+@dataclass
+class Clip:
+    """One video, or pictures that follow each other. `names` has one entry for each of `files`."""
+
+    files: list[Path]
+    names: list[str]
+    alone: bool = True  # the command's only clip
+
+    @property
+    def is_video(self) -> bool:
+        return _is_video(self.files[0])
+
+    def frames(self) -> Iterator[Frame]:
+        if not self.is_video:
+            return (Frame(name, str(path), path) for name, path in zip(self.names, self.files, strict=True))
+        return (
+            Frame(f"{self.names[0]}_{index:06d}", f"{self.files[0]}, frame {index}", *frame)
+            for index, frame in enumerate(Video(self.files[0]))
+        )
+
+    def count(self) -> int | None:
+        """The number of frames, if the header of a video tells."""
+        try:
+            return Video(self.files[0]).length if self.is_video else len(self.files)
+        except CaffeCompatError:
+            return None
+
+
+def find_clips(inputs: Sequence[PathLike], output: Path | None = None) -> list[Clip]:
+    """Files, folders (with their subfolders) and glob patterns as clips. Nothing found under `output` is an input."""
+    runs: list[list[tuple[Path, Path]]] = []  # each file, with the folder that its name is relative to
+    for is_file, arguments in groupby(map(Path, inputs), key=lambda path: path.exists() and not path.is_dir()):
+        if is_file:
+            runs += _runs([(path, path.parent) for path in _in_frame_order(list(arguments))])
+        else:
+            runs += [run for argument in arguments for run in _runs(_found(argument, output))]
+    if len(runs) > 1:  # a file that two arguments cover is done once, but one picture may be both frames of a pair
+        first_run = {_absolute(path): index for index, run in reversed(list(enumerate(runs))) for path, _ in run}
+        runs = [[each for each in run if first_run[_absolute(each[0])] == index] for index, run in enumerate(runs)]
+    names = iter(_distinct_names([each for run in runs for each in run]))
+    runs = [run for run in runs if run]
+    return [Clip([path for path, _ in run], [next(names) for _ in run], alone=len(runs) == 1) for run in runs]
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (a link keeps its own name)
+
+
+def _is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def _in_frame_order(files: list[Path]) -> list[Path]:
+    """A shell sorts `*.png` by letter, with frame10 before frame2. Any other order is the user's own."""
+    keys: list[Callable[[Path], str]] = [str, lambda path: re.sub(r"[\W_]", "", str(path)).casefold()]
+    by_letter = len(files) > 2 and any(files == sorted(files, key=key) for key in keys)
+    return sorted(files, key=natural_key) if by_letter else files
+
+
+def _found(argument: Path, output: Path | None) -> list[tuple[Path, Path]]:
+    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    listed = partial(visible_files, suffixes=suffixes, recursive=True)
+    if argument.is_dir():
+        root, files = argument, listed(argument)
+    elif re.search(r"[*?[]", str(argument)):
+        root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), argument.parts))
+        matches = map(Path, glob.glob(str(argument), recursive=True))  # noqa: PTH207 (Path.glob takes hidden files)
+        inside = (listed(path) if path.is_dir() else [path] for path in matches)
+        files = list({path for paths in inside for path in paths if path.suffix.lower() in suffixes})
+        files.sort(key=lambda path: (natural_key(path.parent), natural_key(path.name)))
+    else:
+        raise CaffeCompatError(f"{argument}: no such file or folder")
+
+    if output is not None and not _absolute(root).is_relative_to(_absolute(output)):
+        files = [path for path in files if not _absolute(path).is_relative_to(_absolute(output))]
+    pictures = [path for path in files if not _is_video(path)]
+    if argument.is_dir() and pictures and len(pictures) < len(files):
+        logger.info("%s: taking its pictures only; to do its videos too, name them", argument)
+        files = pictures
+    if not files:
+        raise CaffeCompatError(f"{argument}: found no pictures or videos")
+    return [(path, root) for path in files]
+
+
+def _runs(files: list[tuple[Path, Path]]) -> list[list[tuple[Path, Path]]]:
+    """A video is a run, and so are the pictures of one folder. Two pictures named on their own are a pair."""
+    if len(files) == 2 and all(path.parent == root and not _is_video(path) for path, root in files):
+        return [files]
+    runs = groupby(files, key=lambda each: each[0] if _is_video(each[0]) else each[0].parent)
+    return [list(run)[: 1 if _is_video(key) and key.is_file() else None] for key, run in runs]
+
+
+def _distinct_names(files: Sequence[tuple[Path, Path]]) -> Iterable[str]:
+    """Stems where those differ. Where not, folders, then suffixes, then numbers tell files apart, whatever the case."""
+    paths = [path.relative_to(root) for path, root in files]
+    folders = [_absolute(path).parent for path, _ in files]
+    stems = [str(path.with_suffix("")).casefold() for path in paths]
+    if len(set(zip(stems, folders, strict=True))) > len(set(stems)):
+        common = os.path.commonpath(folders) if len({folder.anchor for folder in folders}) == 1 else None
+        paths = [_absolute(path).relative_to(common or _absolute(path).anchor) for path, _ in files]
+        stems = [str(path.with_suffix("")).casefold() for path in paths]
+    sharing = Counter(stem for stem, _ in set(zip(stems, paths, strict=True)))
+    names = [
+        (path if sharing[stem] > 1 else path.with_suffix("")).as_posix()
+        for stem, path in zip(stems, paths, strict=True)
+    ]
+
+    numbered = {VIDEO_FRAME_NUMBER.sub("", stem) for stem in stems if VIDEO_FRAME_NUMBER.search(stem)}
+    taken: set[str] = set()
+    for name, path in zip(names, paths, strict=True):
+        free, number = name, 1
+        while free.casefold() in taken or (_is_video(path) and free.casefold() in numbered):
+            free = f"{name}-{(number := number + 1)}"
+        taken.add(free.casefold())
+        yield free

@@ -1,0 +1,153 @@
+"""A network as a function of a frame among its neighbours."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.inference.batching import Batcher
+from caffe_compat.inference.engine import Calibration, Precision, Signature, open_engine
+from caffe_compat.inference.preprocessing import Preprocessing, resolve_info
+from caffe_compat.media import Array, Map, Picture, size_text
+from caffe_compat.media.flow import DIS_METHODS, FlowEstimator, dis_flow
+from caffe_compat.media.images import resize
+from caffe_compat.media.inputs import needs, network_input, role_of
+from caffe_compat.media.moment import Moment
+from caffe_compat.models import ModelSource
+from caffe_compat.schema.messages import Message
+
+Maps = Mapping[str, Array]  # by role, what another model found in the frame
+
+_MAP_MODELS = {"MOTION_BOUNDARY": "motion", "THREE_EDGES": "edges"}
+
+
+class UnsuitableModel(CaffeCompatError):
+    """The fault lies with the model or the options, so other pictures would fare no better."""
+
+
+class Network:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        device: str | None = None,
+        precision: Precision = "exact",
+        blob: str | None = None,
+        overrides: Preprocessing | None = None,
+    ) -> None:
+        overrides = overrides or Preprocessing()
+        self.origin = source.path.parent.name if source.built_in else str(source.path)
+        self.engine = open_engine(source, [blob] if blob else None, device, precision, calibration(source, overrides))
+        self.info = resolve_info(self.engine.signature, str(source.path), overrides)
+        self.output = next(iter(self.engine.signature.outputs))
+        self.gives_logits = bool(self.info.logits) and self.output == self.info.output
+        self.needs = needs(self.info.input)
+        self.estimate = _own_flow(self.info)
+        self._batcher = Batcher(self.engine)
+
+    def run(self, moment: Moment, maps: Maps | None = None) -> Array:
+        """The output as (C, h, w). It covers the frame, but may be coarser."""
+        moment = as_seen(moment, self.info)
+        output = self._batcher(_blobs(self.info, moment, maps or {}))
+        output = output[None] if output.ndim == 2 else output
+        if output.ndim != 3:
+            raise UnsuitableModel(f"{self.origin}: {self.output!r} has the shape {output.shape}, so it is no map")
+        if not np.isfinite(output.sum(dtype=np.float64)):
+            raise CaffeCompatError(f"{self.origin}: {self.output!r} holds NaN or infinite values")
+        for ours, theirs in zip(moment.image.shape, output.shape[1:], strict=False):
+            stride = max(1, round(ours / max(theirs, 1)))
+            if not theirs or abs(theirs * stride - ours) > 2 * stride:
+                raise CaffeCompatError(
+                    f"{self.origin}: {self.output!r} is {size_text(output[0])}, which does not line up with its input "
+                    f"of {size_text(moment.image)}; pick a --blob that is cropped to the input"
+                )
+        return output
+
+    def map(self, moment: Moment, maps: Maps | None = None, channel: int | None = None, sigmoid: bool = False) -> Map:
+        """One channel of the output, at the frame's size."""
+        output = self.run(moment, maps)
+        if (len(output) > 1) if channel is None else not 0 <= channel < len(output):
+            raise UnsuitableModel(
+                f"{self.origin}: {self.output!r} has {len(output)} channel(s): "
+                f"pick one from 0 to {len(output) - 1} with --channel, or use `segment` for label maps"
+            )
+        values = output[channel or 0]
+        if sigmoid or self.gives_logits:
+            values = np.tanh(values / 2) / 2 + 0.5  # the sigmoid, in a form that cannot overflow
+        return np.ascontiguousarray(resize(values, *moment.image.shape[:2]))
+
+
+class MapMaker:
+    """The maps of another model, for the MOTION_BOUNDARY or THREE_EDGES input `info`."""
+
+    def __init__(
+        self, info: Message, source: ModelSource | None, device: str | None = None, precision: Precision = "exact"
+    ) -> None:
+        self.role = role_of(info)
+        self.network = Network(source or ModelSource.find(map_model(info)), device, precision)
+        if "maps" in self.network.needs or (self.role == "THREE_EDGES" and self.network.needs):
+            raise CaffeCompatError(
+                f"{self.network.origin} cannot make the {self.role} maps: it needs more than it gets"
+            )
+        self.needs = self.network.needs if self.role == "MOTION_BOUNDARY" else {"previous_image", "next_image"}
+        self._recent: dict[bytes, Map] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, moment: Moment) -> Array:
+        if self.role == "MOTION_BOUNDARY":
+            return self.network.map(moment)
+        return np.dstack([self._edges(frame) for frame in (moment.previous_image, moment.image, moment.next_image)])
+
+    def _edges(self, frame: Picture) -> Map:
+        """Every frame is asked for three times, by threads that may be some frames apart."""
+        key = hashlib.sha256(np.ascontiguousarray(frame).data).digest() + repr(frame.shape).encode()
+        with self._lock:
+            if key not in self._recent:
+                self._recent[key] = self.network.map(Moment(frame))
+                if len(self._recent) > 8:
+                    del self._recent[next(iter(self._recent))]
+            return self._recent[key]
+
+
+def as_seen(moment: Moment, info: Message) -> Moment:
+    """The moment at the size at which a ModelInfo's network runs."""
+    return moment.resized(info.height, info.width) if info.height else moment
+
+
+def map_inputs(info: Message) -> list[Message]:
+    """The InputInfos of a ModelInfo that take another model's maps."""
+    return [each for each in info.input if role_of(each) in _MAP_MODELS]
+
+
+def map_model(info: Message) -> str:
+    return str(info.model or _MAP_MODELS[role_of(info)])
+
+
+def calibration(source: ModelSource, overrides: Preprocessing | None = None) -> Calibration:
+    """How sample pictures become this model's inputs, for `fast` precision."""
+    overrides = overrides or Preprocessing()
+    makers: dict[str, Callable[[Moment], Array]] = {}
+
+    def prepare(signature: Signature, frame: Picture, next_frame: Picture) -> dict[str, Array]:
+        info = resolve_info(signature, str(source.path), overrides)
+        moment = as_seen(Moment(frame, next_frame, estimate=_own_flow(info)), info)
+        makers.update({role_of(each): MapMaker(each, None) for each in map_inputs(info) if role_of(each) not in makers})
+        blobs = _blobs(info, moment, {role: make(moment) for role, make in makers.items()})
+        return {name: blob[None].astype(np.float32) for name, blob in blobs.items()}
+
+    return Calibration(prepare, repr(overrides))
+
+
+def _blobs(info: Message, moment: Moment, maps: Maps) -> dict[str, Array]:
+    maps = {role: resize(values, *moment.image.shape[:2]) for role, values in maps.items()}
+    return {each.name: network_input(moment, each, maps, compact=True) for each in info.input}
+
+
+def _own_flow(info: Message) -> FlowEstimator:
+    if info.flow not in DIS_METHODS:
+        raise CaffeCompatError(f"model_info's flow is one of {listing(DIS_METHODS)}, not {info.flow!r}")
+    return partial(dis_flow, method=info.flow)

@@ -1,0 +1,100 @@
+"""What a running network is fed: its `model_info`, the defaults, and the user's overrides on top."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.media import MAX_PIXELS
+from caffe_compat.media.inputs import ROLES, channel_count, check_input, role_of
+from caffe_compat.schema.definition import Definition
+from caffe_compat.schema.messages import Message, copied, pb
+from caffe_compat.schema.signature import Signature
+from caffe_compat.schema.usage import complete_model_info, guess_inputs
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Overrides for every picture that a network takes. The network gets (value - mean) * scale, from 0 to 255."""
+
+    mean: Sequence[float] | None = None
+    scale: Sequence[float] | None = None
+    channels: str | None = None  # bgr, rgb or grey
+    size: tuple[int, int] | None = None  # the height and width at which the network runs
+
+    def apply(self, info: Message) -> None:
+        """Change a ModelInfo in place."""
+        pictures = [each for each in info.input if ROLES[role_of(each)].is_picture]
+        if not pictures and (self.mean, self.scale, self.channels) != (None, None, None):
+            raise CaffeCompatError("this model takes no picture, so there is no mean, scale or channel order to set")
+        for each in pictures:
+            if self.channels is not None:
+                self._reorder(each, self.channels.upper().replace("GRAY", "GREY"))
+            if self.mean is not None:
+                each.mean[:] = self.mean
+                each.ClearField("mean_file")
+            if self.scale is not None:
+                each.scale[:] = self.scale
+        if self.size is not None:
+            check_size(*self.size)
+            info.height, info.width = self.size
+
+    @staticmethod
+    def _reorder(info: Message, order: str) -> None:
+        if order not in pb.InputInfo.Channels.keys():  # noqa: SIM118 (an enum, not a dict)
+            raise CaffeCompatError(f"the channel order is bgr, rgb or grey, not {order.lower()!r}")
+        if info.channels != pb.InputInfo.Channels.Value(order):  # each colour keeps its mean and scale
+            info.mean.reverse()
+            info.scale.reverse()
+        info.channels = order
+
+
+def check_size(height: int, width: int) -> None:
+    if min(height, width) < 1 or height * width > MAX_PIXELS:
+        raise CaffeCompatError(f"cannot run at {width}x{height}: a picture has from 1 to {MAX_PIXELS:,} pixels")
+
+
+def resolve_info(signature: Signature, origin: str, overrides: Preprocessing) -> Message:
+    """The complete ModelInfo for a network that is about to be fed frames, or the reason why it cannot be."""
+    if signature.net.layer:
+        definition = Definition(signature.net, origin, signature.dialect)
+        info = complete_model_info(definition, signature.net.layer, signature.inputs)
+    else:
+        info = copied(signature.model_info)
+        info.input.extend(guess_inputs(signature.inputs, info.input))
+    overrides.apply(info)
+
+    if unfilled := [name for name in signature.inputs if name not in {each.name for each in info.input}]:
+        raise CaffeCompatError(
+            f"{origin}: cannot tell what to feed to {listing(map(repr, unfilled))}: give it a role in model_info, "
+            "or pick a --blob that does not depend on it"
+        )
+    if not info.input:
+        raise CaffeCompatError(f"{origin}: the output depends on no input")
+    for each in info.input:
+        _check_against(each, signature.inputs[each.name], origin)
+        _adopt_fixed_size(info, signature.inputs[each.name], signature.free_axes[each.name], origin)
+    if info.height or info.width:
+        check_size(info.height, info.width)
+    return info
+
+
+def _check_against(info: Message, shape: Sequence[int], origin: str) -> None:
+    if info.mean_file:
+        raise CaffeCompatError(f"{origin}: cannot find its mean file {info.mean_file}; supply it, or give --mean")
+    if shape and (len(shape) != 4 or shape[1] != channel_count(info)):
+        raise CaffeCompatError(
+            f"{origin}: input {info.name!r} has the shape {tuple(shape)}, "
+            f"but as {role_of(info)} it would get {channel_count(info)} channel(s)"
+        )
+    check_input(info)
+
+
+def _adopt_fixed_size(info: Message, shape: Sequence[int], free_axes: Sequence[int], origin: str) -> None:
+    if not shape or {2, 3} <= set(free_axes):
+        return
+    if info.height and any(
+        axis not in free_axes and shape[axis] != size for axis, size in ((2, info.height), (3, info.width))
+    ):
+        raise CaffeCompatError(f"{origin}: it runs only at {shape[3]}x{shape[2]}, not at {info.width}x{info.height}")
+    if not info.height:
+        info.height, info.width = shape[2:]

@@ -1,0 +1,89 @@
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from caffe_compat import CaffeCompatError, Detector
+from caffe_compat.inference.segmenter import Segmenter
+from caffe_compat.media.video import Video
+
+# The class is the strongest of blue, green and red.
+STRONGEST = """
+input: "data" input_shape { dim: [1, 3, 8, 8] }
+layer { name: "score" type: "Power" bottom: "data" top: "score" }
+"""
+ARGMAX = 'layer { name: "best" type: "ArgMax" bottom: "score" top: "best" argmax_param { axis: 1 } }'
+HALF = 'layer { name: "half" type: "Pooling" bottom: "score" top: "half" pooling_param { kernel_size: 2 stride: 2 } }'
+
+
+@pytest.fixture(autouse=True)
+def inside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def picture(noise):
+    return noise(0, 12, 16) // 4 * 4 + np.uint8([0, 1, 2])  # no ties
+
+
+@pytest.mark.parametrize("ending", ["", ARGMAX])
+def test_label_maps_from_scores_or_an_argmax(cli, prototxt, picture, save, tmp_path, ending):
+    assert (
+        cli("segment", save(tmp_path / "a.png", picture), "-o", "out", "--model", prototxt(STRONGEST + ending)).status
+        == 0
+    )
+    assert np.array_equal(Image.open("out/a.png"), picture[..., ::-1].argmax(2))
+
+
+def test_coarse_scores_are_resized_before_they_are_compared(prototxt, picture):
+    pooled = picture[..., ::-1].reshape(6, 2, 8, 2, 3).max((1, 3)).astype(np.float32)
+    assert np.array_equal(Segmenter(prototxt(STRONGEST + HALF))(picture), cv2.resize(pooled, (16, 12)).argmax(2))
+
+
+def test_one_probability_is_two_classes(green, picture):
+    assert np.array_equal(Segmenter(green)(picture), picture[..., 1] > 127)
+
+
+def test_colours_overlay_and_legend(cli, prototxt, picture, save, tmp_path):
+    (tmp_path / "classes.txt").write_bytes("\ufeffblue sky\t#0000ff\r\n\r\n草, #00FF00\r\n$red$ #ff0000\r\n".encode())
+    common = ["segment", save(tmp_path / "a.png", picture), "--model", prototxt(STRONGEST), "--classes", "classes.txt"]
+    expected = 255 * np.eye(3)[picture.argmax(2)]
+    assert cli(*common, "-o", "color.png", "--color", "--legend", "legend.png").status == 0
+    assert np.array_equal(Image.open("color.png"), expected)
+    assert {(0, 0, 255), (0, 255, 0), (255, 0, 0)} <= {color for _, color in Image.open("legend.png").getcolors(9999)}
+    assert cli(*common, "-o", "over.png", "--overlay").status == 0
+    np.testing.assert_allclose(Image.open("over.png"), (expected + picture) / 2, atol=0.5)
+    assert "overwrite" in cli(*common, "-o", "out", "--legend", "a.png").err
+    assert "results goes there" in cli(*common, "-o", "out", "--legend", "out/a.png").err
+    (tmp_path / "classes.txt").write_text("one\ntwo\n")
+    assert "2 classes are named, but there are 3" in cli(*common, "-o", "out").err
+
+
+def test_video_comes_in_colour(cli, prototxt, frames):
+    pytest.importorskip("av")
+    assert cli("segment", frames, "-o", "out.mp4", "--model", prototxt(STRONGEST)).status == 0
+    pictures = [frame.image for frame in Video("out.mp4")]
+    assert len(pictures) == 4 and np.ptp(pictures[0], axis=2).mean() > 50
+
+
+def test_the_motion_boundary_channel_comes_from_a_model_or_its_files(cli, passing, frames):
+    model = passing("MOTION_BOUNDARY", 1, 'model: "flowmb"')
+    assert cli("detect", frames, "-o", "maps", "--model", "flowmb", "--format", "npy").status == 0
+    for name, options in (("own", []), ("files", ["--boundaries", "maps"])):
+        assert cli("segment", frames, "-o", name, "--model", model, *options).status == 0
+        for path in frames.iterdir():
+            assert np.array_equal(Image.open(f"{name}/{path.name}"), np.load(f"maps/{path.stem}.npy") > 0.5)
+
+
+@pytest.mark.parametrize(("channel", "places"), [(0, [22, 20, 22, 24]), (1, [20, 22, 24, 26]), (2, [22, 24, 26, 24])])
+def test_three_edges_are_the_previous_this_and_the_next(cli, passing, green, frames, scene, channel, places):
+    assert cli("detect", frames, "-o", "maps", "--model", green).status == 0
+    for source in (green, "maps"):
+        detector = Detector(passing("THREE_EDGES", 3), channel=channel, boundaries=source)
+        for result, x in zip(detector.stream(frames), places, strict=True):
+            np.testing.assert_allclose(result, scene(x)[..., 1] / 255, atol=1e-6)
+
+
+def test_boundaries_for_a_model_without_that_input_are_refused(green):
+    with pytest.raises(CaffeCompatError, match="0 inputs for boundary maps"):
+        Segmenter(green, boundaries="flowmb")
