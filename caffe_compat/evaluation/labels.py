@@ -164,5 +164,5 @@ def _as_labels(labels: NDArray[Any], what: str) -> NDArray[np.int64]:
     if labels.ndim != 2 or not labels.size or labels.dtype.kind not in "buif":
         raise CaffeCompatError(f"the {what} must be an (H, W) map of class numbers, not {labels.dtype} {labels.shape}")
     if not 0 <= labels.min() <= labels.max() <= LARGEST_LABEL or (labels.dtype.kind == "f" and (labels % 1).any()):
-        raise CaffeCompatError(f"the {what} must hold whole class numbers from 0 to {LARGEST_LABEL}")
+        raise CaffeCompatError(f"the {what} must hold whole class numbers from 0 to {LARGEST_LABEL}, and no colours")
     return labels.astype(np.int64)

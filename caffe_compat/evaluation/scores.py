@@ -69,10 +69,11 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True)
 class BoundaryScores:
-    """A data set's scores. `counts` holds each picture's, in the order given."""
+    """A data set's scores. `counts` holds each picture's in the order given, as does `names` if they have any."""
 
     counts: Sequence[Counts]
     protocol: Protocol
+    names: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not self.counts:

@@ -1,0 +1,46 @@
+"""Where a run's reports and plot go."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.evaluation.folders import Scores
+from caffe_compat.evaluation.plots import check_plot_name, plot
+from caffe_compat.evaluation.reports import CURVE_FILE, method_names, read_curve, write_reports
+from caffe_compat.files import refuse_overwriting
+
+
+class Destination:
+    """Made before any scoring, so that a mistake in the names costs no time.
+
+    The plot goes to `plot_file`, or else into `folder`. `earlier` are the results of other runs to draw in it.
+    """
+
+    def __init__(
+        self, plot_file: Path | None, folder: Path | None, earlier: Sequence[Path], inputs: Sequence[Path]
+    ) -> None:
+        self.folder = folder
+        self.plot_file = plot_file or (folder / "plot.pdf" if folder else None)
+        if earlier and not self.plot_file:
+            raise CaffeCompatError("--compare adds curves to a plot; ask for one with --plot or -o")
+        if folder and (folder.is_file() or folder.suffix.lower() == ".json"):
+            raise CaffeCompatError(f"{folder}: -o takes a folder; for one file use --json > FILE")
+        if plot_file:
+            check_plot_name(plot_file)
+            refuse_overwriting([plot_file], inputs)
+            # There it could replace a map, and the next run would take it for one.
+            if plot_file.suffix.lower() == ".png" and any(
+                map(plot_file.resolve().is_relative_to, map(Path.resolve, inputs))
+            ):
+                raise CaffeCompatError(f"{plot_file}: this lies among the maps that are scored; choose another place")
+        curve_files = [place / CURVE_FILE if place.is_dir() else place for place in earlier]
+        refuse_overwriting([folder / CURVE_FILE] if folder else [], curve_files)
+        names = method_names([path.parent if path.name == CURVE_FILE else path for path in curve_files])
+        self.curves = dict(zip(names, map(read_curve, curve_files), strict=True))
+
+    def write(self, results: Mapping[str, Scores]) -> None:
+        if self.folder:
+            write_reports(self.folder, results)
+        if self.plot_file:
+            others = {f"{name} (earlier)" if name in results else name: curve for name, curve in self.curves.items()}
+            plot(self.plot_file, results, others)

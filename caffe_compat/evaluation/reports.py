@@ -1,0 +1,103 @@
+"""Scores as tables, as JSON, and as the text files of the BSDS benchmark."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.evaluation.folders import Scores
+from caffe_compat.evaluation.labels import LabelScores
+from caffe_compat.evaluation.scores import BoundaryScores, Curve, f_measure
+from caffe_compat.files import read_text, write_text
+
+CURVE_FILE = "eval_bdry_thr.txt"
+
+Table = tuple[list[str], list[list[str]]]
+
+_HEADINGS = {
+    **{name: name for name in ("ODS", "OIS", "AP", "R50")},
+    "annotator_mAP": "Annotator mAP",
+    "threshold": "ODS threshold",
+    "global_average": "Global avg.",
+    "class_average": "Class avg.",
+    "mean_IoU": "Mean IoU",
+    "band_accuracy": "Band accuracy",
+    "band_mean_IoU": "Band mean IoU",
+    "images": "Images",
+}
+
+
+def method_names(places: Sequence[str | Path]) -> list[str]:
+    """The shortest endings of the paths that tell them apart."""
+    paths = [Path(place).resolve().parts[1:] for place in places]
+    for depth in range(1, max(map(len, paths), default=0) + 2):
+        names = ["-".join(parts[-depth:]) for parts in paths]
+        if len(set(names)) == len(names):
+            return names
+    raise CaffeCompatError("the same predictions are named twice")
+
+
+def require_one_task(results: Mapping[str, Scores]) -> None:
+    if len({type(scores) for scores in results.values()}) > 1:
+        raise CaffeCompatError("some of these look like boundary maps and some like label maps; choose with --task")
+
+
+def tables(results: Mapping[str, Scores]) -> list[Table]:
+    """A row for each method and, for label maps, a second table with a row for each class."""
+    summaries = {name: scores.summary() for name, scores in results.items()}
+    keys = [key for key in _HEADINGS if key in next(iter(summaries.values()))]
+    rows = [[name, *(_cell(summary[key]) for key in keys)] for name, summary in summaries.items()]
+    found = [(["Method", *(_HEADINGS[key] for key in keys)], rows)]
+    by_class = {name: summary["class_IoU"] for name, summary in summaries.items() if "class_IoU" in summary}
+    if by_class:
+        classes = dict.fromkeys(label for ious in by_class.values() for label in ious)
+        rows = [[label, *(_cell(ious.get(label)) for ious in by_class.values())] for label in classes]
+        found.append((["Class", *(f"IoU of {name}" for name in by_class)], rows))
+    return found
+
+
+def as_json(results: Mapping[str, Scores]) -> str:
+    """One method's scores, or those of several by name."""
+    summaries = {name: scores.summary() for name, scores in results.items()}
+    return json.dumps(summaries if len(summaries) > 1 else next(iter(summaries.values())), indent=2)
+
+
+def write_reports(folder: Path, results: Mapping[str, Scores]) -> None:
+    """scores.json and each method's text files; several methods get a subfolder each."""
+    write_text(folder / "scores.json", as_json(results) + "\n")
+    for name, scores in results.items():
+        place = folder / name if len(results) > 1 else folder
+        if isinstance(scores, LabelScores):
+            write_text(place / "confusion.txt", "".join(" ".join(map(str, row)) + "\n" for row in scores.whole.matrix))
+        else:
+            _write_benchmark_files(place, scores)
+
+
+def read_curve(path: Path) -> Curve:
+    """The curve of an earlier or published run, from its eval_bdry_thr.txt."""
+    try:
+        rows = np.array([line.split()[:3] for line in read_text(path, 2**20).splitlines() if line.strip()], float)
+    except ValueError:
+        rows = np.empty(0)
+    if rows.shape[1:] != (3,) or not np.isfinite(rows).all():
+        raise CaffeCompatError(f"{path}: expected lines of threshold, recall and precision, as in {CURVE_FILE}")
+    return Curve(*rows[rows[:, 0].argsort(kind="stable")].T)
+
+
+def _write_benchmark_files(folder: Path, scores: BoundaryScores) -> None:
+    def write(name: str, rows: Iterable[Iterable[float]]) -> None:
+        write_text(folder / name, "".join(" ".join(f"{value:10g}" for value in row) + "\n" for row in rows))
+
+    curve = scores.curve
+    write("eval_bdry.txt", [(*curve.best(), *scores.ois_rates, scores.ois, scores.ap)])
+    write(CURVE_FILE, zip(*curve, f_measure(curve.recall, curve.precision), strict=True))
+    best = (Curve.from_table(curve.thresholds, counts.table).best() for counts in scores.counts)
+    write("eval_bdry_img.txt", ((number, *point) for number, point in enumerate(best, 1)))
+    write_text(folder / "eval_bdry_names.txt", "".join(f"{name}\n" for name in scores.names))
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,177 @@
+"""From a model and a data set to scores, with no maps written on the way."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from caffe_compat.data.layouts import find_splits, read_scenes
+from caffe_compat.data.scenes import Scene
+from caffe_compat.data.truth import read_true_flow, read_truth
+from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.evaluation.counting import Counts, count_matches
+from caffe_compat.evaluation.folders import Scores, Settings, evaluate, known_classes
+from caffe_compat.evaluation.labels import LabelScores, Tally, sum_tallies, tally_labels
+from caffe_compat.evaluation.reading import read_regions
+from caffe_compat.evaluation.scores import BoundaryScores
+from caffe_compat.files import PathLike, visible_files
+from caffe_compat.inference.clips import Frame
+from caffe_compat.inference.detector import Detector
+from caffe_compat.inference.frame_model import FrameModel
+from caffe_compat.inference.segmenter import Segmenter
+from caffe_compat.inference.shots import Shot
+from caffe_compat.media import Array
+from caffe_compat.media.images import IMAGE_SUFFIXES
+from caffe_compat.models import ModelSource
+from caffe_compat.threads import in_threads
+
+logger = logging.getLogger(__name__)
+
+Target = Literal["motion", "objects"]
+
+
+def open_model(
+    source: ModelSource, settings: Settings, detector_options: Mapping[str, Any], **options: Any
+) -> Detector | Segmenter:
+    """A Segmenter if the settings ask for label maps or the network's output looks like one, and else a Detector."""
+    chosen = [name for name, value in detector_options.items() if value is not None and value is not False]
+    if settings.choose_task("boundaries") == "boundaries":
+        detector = Detector(source, **{name: detector_options[name] for name in chosen}, **options)
+        if chosen or settings.choose_task("labels" if _gives_labels(detector) else "boundaries") == "boundaries":
+            return detector
+    elif chosen:
+        raise CaffeCompatError(f"--{chosen[0]} is for boundary maps, not label maps")
+    return Segmenter(source, **options)
+
+
+def score_model(
+    model: FrameModel,
+    data: PathLike,
+    settings: Settings | None = None,
+    *,
+    split: str | None = None,
+    target: Target | None = None,
+    true_flow: bool = False,
+) -> Scores:
+    """Score a Detector or a Segmenter on a data set's folder or a list file.
+
+    The default `split` is test, else val, else the whole set. The default `target` is motion boundaries for a model
+    that looks at motion and object boundaries for any other, as far as the set has them.
+    """
+    settings = settings or Settings()
+    splits = (find_splits(Path(data)) if Path(data).is_dir() else None) or {}
+    split = split or next((name for name in ("test", "val") if name in splits), "+".join(splits))
+    scenes = read_scenes(data, split)
+
+    def predict(scene: Scene) -> Array:
+        if true_flow:
+            return model(scene.image, scene.next_image, scene.previous_image, flow=read_true_flow(scene))
+        return _predict(model, scene)
+
+    if model.needs_motion:
+        scenes = _having(scenes, lambda scene: scene.next_image or scene.previous_image, "a neighbouring frame", data)
+    scores: Scores
+    if isinstance(model, Segmenter):
+        if target:
+            raise CaffeCompatError("--target is for boundary maps, not label maps")
+        scores, what = (
+            _score_labels(model, predict, _having(scenes, _label_file, "a label map", data), settings),
+            "labels",
+        )
+    else:
+        if settings.ignore or settings.truth_kind:
+            raise CaffeCompatError(f"{data}: --ignore and --truth-kind are for a folder of truth, not a whole data set")
+        order: list[Target] = ["motion", "objects"] if model.needs_motion else ["objects", "motion"]
+        target = target or next((each for each in order if any(map(_TRUTH_FILES[each], scenes))), order[0])
+        what = f"{target.removesuffix('s')} boundaries"
+        scores = _score_boundaries(predict, _having(scenes, _TRUTH_FILES[target], what, data), settings, target)
+    logger.info("Scored %s on %s%s", what, data, f", split {split}" if split else "")
+    return scores
+
+
+def score_model_on_folders(model: FrameModel, pictures: Path, truth: Path, settings: Settings) -> Scores:
+    """Score on a folder of pictures and a folder of truth. A frame's neighbours are the files beside it."""
+
+    @cache
+    def neighbours(folder: Path) -> dict[Path, tuple[Path | None, Path | None]]:
+        frames = visible_files(folder, IMAGE_SUFFIXES)
+        return dict(zip(frames, zip([*frames[1:], None], [None, *frames], strict=False), strict=True))
+
+    def predict(image: Path) -> Array:
+        name = image.stem if image == pictures else image.relative_to(pictures).with_suffix("").as_posix()
+        return _predict(model, Scene(name, image, *neighbours(image.parent).get(image, (None, None))))
+
+    task: Literal["labels", "boundaries"] = "labels" if isinstance(model, Segmenter) else "boundaries"
+    return evaluate(pictures, truth, replace(settings, task=task), predict)
+
+
+_TRUTH_FILES: dict[Target, Callable[[Scene], object]] = {
+    "motion": lambda scene: scene.flow or scene.motion,
+    "objects": lambda scene: scene.objects,
+}
+
+
+def _gives_labels(detector: Detector) -> bool:
+    network = detector.network
+    signature = network.engine.signature
+    makers = [layer.type for layer in signature.net.layer if network.output in layer.top] if signature.net else []
+    return bool(network.info.class_name) or "ArgMax" in makers or max(signature.outputs[network.output][1:2] or [1]) > 1
+
+
+def _predict(model: FrameModel, scene: Scene) -> Array:
+    """Frames carry the scene's name, by which folders of flow or maps are laid out."""
+
+    def neighbour(path: Path | None) -> Frame | None:
+        if path is None or not model.needs_motion:
+            return None
+        frame = Frame(str(PurePosixPath(scene.name).with_name(path.stem)), str(path), path)
+        frame.image  # noqa: B018 (`process` would take a damaged neighbour for a missing one, and change the score)
+        return frame
+
+    frame = Frame(scene.name, str(scene.image), scene.image)
+    return model.process(Shot(frame, neighbour(scene.previous_image), neighbour(scene.next_image)))
+
+
+def _having(scenes: Sequence[Scene], has: Callable[[Scene], object], what: str, data: PathLike) -> list[Scene]:
+    kept = [scene for scene in scenes if has(scene)]
+    if not kept:
+        raise CaffeCompatError(f"{data}: none of its {len(scenes)} scenes has {what}")
+    if len(kept) < len(scenes):
+        logger.info("%d of %d scenes have %s", len(kept), len(scenes), what)
+    return kept
+
+
+def _label_file(scene: Scene) -> Path | None:
+    masks = (each.path for each in scene.objects if each.kind == "regions" and each.path.suffix.lower() != ".mat")
+    return scene.classes or next(masks, None)
+
+
+def _score_labels(
+    model: Segmenter, predict: Callable[[Scene], Array], scenes: Sequence[Scene], settings: Settings
+) -> LabelScores:
+    files = {scene: path for scene in scenes if (path := _label_file(scene))}
+
+    def tally(scene: Scene) -> Tally:
+        predicted, true = predict(scene), read_regions(files[scene])
+        with located(files[scene]):
+            return tally_labels(predicted, true, settings.band)
+
+    classes = settings.classes
+    if classes is None:
+        known, named = known_classes(list(files.values())), model.names if all(model.names) else None
+        classes = named if named and (not known or len(known) == len(named)) else known
+    return sum_tallies(in_threads(tally, scenes), classes, settings.ignore, settings.band)
+
+
+def _score_boundaries(
+    predict: Callable[[Scene], Array], scenes: Sequence[Scene], settings: Settings, target: Target
+) -> BoundaryScores:
+    def count(scene: Scene) -> Counts:
+        soft, truth = predict(scene), read_truth(scene, motion=target == "motion")
+        with located(scene.image):
+            return count_matches(settings.bright(soft), truth, settings.protocol)
+
+    scenes = sorted(scenes, key=lambda scene: scene.name)  # the benchmark numbers its pictures in this order
+    return BoundaryScores(list(in_threads(count, scenes)), settings.protocol, [scene.name for scene in scenes])
