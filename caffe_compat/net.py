@@ -1,24 +1,34 @@
 """A parsed network as a torch.nn.Module."""
 
+import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
 from caffe_compat.layers import Layer
-from caffe_compat.layers.base import MAX_BLOB_VALUES, Shape, Source, as_tuple, show_shape
-from caffe_compat.layers.fillers import check_filler, fill
+from caffe_compat.layers.base import MAX_AXES, MAX_BLOB_VALUES, Shape, Sink, Source, as_tuple, show_shape
+from caffe_compat.layers.batch_norm import BatchNorm
+from caffe_compat.layers.fillers import fill
+from caffe_compat.layers.params import Param, ParamTable
 from caffe_compat.layers.registry import create_layer, require_known_types
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.geometry import Alignment
 from caffe_compat.schema.messages import Message, describe, pb
 from caffe_compat.schema.state import active_layers, net_state
 
-MAX_WEIGHT_VALUES = 2**30
+__all__ = ["Net", "Param", "Step"]
+
+logger = logging.getLogger(__name__)
+
+# How torch and Python complain about sizes and settings that do not go together.
+_LAYER_FAULTS = (CaffeCompatError, RuntimeError, IndexError, ValueError, ArithmeticError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -36,19 +46,8 @@ class Step:
     top_shapes: tuple[Shape, ...]
 
 
-@dataclass
-class Param:
-    """One blob of weights, listed once however many layers share it. `layer` is its first user."""
-
-    layer: Layer
-    index: int
-    lr_mult: float
-    decay_mult: float
-
-    @property
-    def tensor(self) -> nn.Parameter:
-        blob: nn.Parameter = self.layer.blobs[self.index]
-        return blob
+# Steps in order, each with the blobs that nothing needs after it.
+Plan = list[tuple[Step, list[str]]]
 
 
 class Net(nn.Module):
@@ -71,15 +70,20 @@ class Net(nn.Module):
         self.definition = definition
         self.state = net_state(definition.proto, phase, level, stages)
         self.training = self.state.phase == pb.TRAIN
+        self.force_backward: bool = definition.proto.force_backward
+        self._debugging: bool = definition.proto.debug_info
         self.layers = nn.ModuleList()
         self.steps: list[Step] = []
+        self._table = ParamTable(self.force_backward)
         # In Caffe's order, which a solverstate's history follows.
-        self.params: list[Param] = []
+        self.params = self._table.params
         self.inputs: dict[str, Shape] = {}
         self.shapes: dict[str, Shape] = {}
         self.alignment = Alignment()
-        self._shared: dict[str, Param] = {}
-        self._plans: dict[tuple[tuple[str, ...], bool], list[tuple[Step, list[str]]]] = {}
+        # For each mask, the Pooling that made it.
+        self._masks: dict[str, Step] = {}
+        self._plans: dict[tuple[tuple[str, ...], bool], Plan] = {}
+        self._fusions: dict[tuple[tuple[str, ...], bool], dict[int, Step]] = {}
         self._build({name: tuple(shape) for name, shape in (input_shapes or {}).items()})
         if fill:
             self.fill()
@@ -89,22 +93,19 @@ class Net(nn.Module):
             specs = active_layers(self.definition.proto, self.state)
             require_known_types(specs)
         unused: dict[str, bool] = {}
-        weight_values = 0
+        written: dict[str, bool] = {}
         for spec in specs:
             with self.blaming(spec):
                 self._check_wiring(spec, specs)
-                known = len(self.params)
                 step = self._add(spec, input_shapes)
-                weight_values += sum(param.tensor.numel() for param in self.params[known:])
-                if weight_values > MAX_WEIGHT_VALUES:
-                    raise CaffeCompatError(f"with this layer the network has over {MAX_WEIGHT_VALUES:,} weights")
             for name in step.bottoms:
                 unused.pop(name, None)
             unused |= dict.fromkeys(step.tops, not isinstance(step.layer, Source))
+            written |= dict.fromkeys(step.bottoms if isinstance(step.layer, Sink) else (), True)
         self._require_blobs(input_shapes, self.inputs, "input")
         # Caffe's outputs are `unused`, sorted. An input that nothing reads is no result, so ours leave it out.
         self.unused = list(unused)
-        self.outputs = [name for name, computed in unused.items() if computed]
+        self.outputs = [name for name, computed in (unused | written).items() if computed]
 
     def _check_wiring(self, spec: Message, specs: Sequence[Message]) -> None:
         for name in spec.bottom:
@@ -115,48 +116,57 @@ class Net(nn.Module):
         for name in spec.top:
             if name in self.shapes and name not in spec.bottom:
                 raise CaffeCompatError(f"the top {name!r} is already made by an earlier layer")
+        if len(set(spec.top)) < len(spec.top):
+            raise CaffeCompatError("names the same top twice")
         for field, blobs in (("propagate_down", "bottom"), ("loss_weight", "top")):
             if len(getattr(spec, field)) not in (0, len(getattr(spec, blobs)) or 1):
                 raise CaffeCompatError(f"{field} needs one value for each {blobs}")
 
     def _add(self, spec: Message, input_shapes: dict[str, Shape]) -> Step:
-        if spec.type == "AutoCrop":
-            spec.crop_param.CopyFrom(pb.CropParameter(offset=self.alignment.offsets(spec)))
+        self._complete(spec)
         layer = create_layer(spec)
+        if isinstance(layer, Source):
+            layer.model_info = self.definition.proto.model_info
         bottoms = tuple(self.shapes[name] for name in spec.bottom)
         layer.setup(*bottoms)
-        self._adopt_params(layer)
+        self._table.adopt(layer)
         tops = _top_shapes(layer, bottoms, input_shapes)
         if isinstance(layer, Source):
             self.inputs.update(zip(spec.top, tops, strict=True))
         self.alignment.add(spec, keeps_size=bool(bottoms and tops) and bottoms[0][2:] == tops[0][2:])
         self.shapes.update(zip(spec.top, tops, strict=True))
-        blocked = frozenset(index for index, allowed in enumerate(spec.propagate_down) if not allowed)
-        loss_weights = tuple(spec.loss_weight) or (layer.default_loss_weight, *[0.0] * len(tops))[: len(tops)]
+        # In Caffe, force_backward overrules propagate_down.
+        blocked = (index for index, allowed in enumerate(spec.propagate_down) if not (allowed or self.force_backward))
+        loss_weights = (tuple(spec.loss_weight) or (layer.default_loss_weight, *[0.0] * len(tops)))[: len(tops)]
+        step = Step(layer, tuple(spec.bottom), tuple(spec.top), frozenset(blocked), loss_weights, bottoms, tops)
+        for name in step.tops:
+            self._masks.pop(name, None)
+        if spec.type == "Pooling":
+            self._masks |= dict.fromkeys(step.tops[1:], step)
         self.layers.append(layer)
-        self.steps.append(Step(layer, tuple(spec.bottom), tuple(spec.top), blocked, loss_weights, bottoms, tops))
-        return self.steps[-1]
+        self.steps.append(step)
+        return step
 
-    def _adopt_params(self, layer: Layer) -> None:
-        specs = layer.spec.param
-        if len(specs) > len(layer.blobs):
-            raise CaffeCompatError(f"has {len(specs)} param entries but {len(layer.blobs)} weight blobs")
-        for index, filler in enumerate(layer.fillers):
-            check_filler(filler)
-            spec = specs[index] if index < len(specs) else pb.ParamSpec()
-            param = self._shared.get(spec.name)
-            if param is None:
-                learned = index not in layer.statistics
-                param = Param(layer, index, spec.lr_mult * learned, spec.decay_mult * learned)
-                param.tensor.requires_grad_(param.lr_mult != 0)
-                self.params.append(param)
-                if spec.name:
-                    self._shared[spec.name] = param
-            elif param.tensor.shape != layer.blobs[index].shape:
-                shapes = f"{show_shape(layer.blobs[index].shape)} here and {show_shape(param.tensor.shape)}"
-                raise CaffeCompatError(f"the shared param {spec.name!r} is {shapes} in {param.layer.spec.name!r}")
-            else:
-                layer.blobs[index] = param.tensor
+    def _complete(self, spec: Message) -> None:
+        """Write into `spec` what follows from the layers before it."""
+        if spec.type == "AutoCrop":
+            spec.crop_param.CopyFrom(pb.CropParameter(offset=self.alignment.offsets(spec)))
+        pooling = self._masks.get(spec.bottom[1]) if spec.type == "Upsample" and len(spec.bottom) == 2 else None
+        if pooling and self.shapes[pooling.bottoms[0]] == pooling.bottom_shapes[0]:
+            spec.bottom.append(pooling.bottoms[0])
+
+    def train(self, mode: bool = True) -> Self:
+        """Switches the layers' phase, except where a layer's own `phase` overrules the network's."""
+        super().train(mode)
+        for step in self.steps:
+            if step.layer.spec.phase != self.state.phase:
+                step.layer.train(step.layer.spec.phase == pb.TRAIN)
+        return self
+
+    def forget(self) -> None:
+        """Start recurrent layers from zeros again."""
+        for step in self.steps:
+            step.layer.forget()
 
     def fill(self, params: Iterable[Param] | None = None, seed: int | None = None) -> None:
         """Set `params`, by default all, from their fillers."""
@@ -170,11 +180,11 @@ class Net(nn.Module):
         """Name the file, line and layer in users' errors, and in torch's complaints about shapes."""
         try:
             yield
-        except (CaffeCompatError, RuntimeError, IndexError) as error:
+        except _LAYER_FAULTS as error:
             raise self._blamed(spec, error) from error
 
     def _blamed(self, spec: Message, error: Exception) -> CaffeCompatError:
-        cause = str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0] or type(error).__name__
         return CaffeCompatError(f"{self.definition.origin}: {describe(spec)}: {cause}")
 
     def _require_blobs(self, names: Iterable[str], known: Mapping[str, Shape], kind: str) -> None:
@@ -196,7 +206,7 @@ class Net(nn.Module):
         """As `run`, and the terms of the loss: for each top with a loss weight, its weighted sum."""
         return self._execute(inputs, tuple(self.outputs if wanted is None else wanted), with_losses=True)
 
-    def plan(self, wanted: Sequence[str], with_losses: bool = False) -> list[tuple[Step, list[str]]]:
+    def plan(self, wanted: Sequence[str], with_losses: bool = False) -> Plan:
         """The steps that `wanted` depends on, each with the blobs that nothing needs after it."""
         key = (tuple(wanted), with_losses)
         if key not in self._plans:
@@ -204,7 +214,9 @@ class Net(nn.Module):
             needed, plan = set(wanted), []
             for step in reversed(self.steps):
                 if needed.intersection(step.tops) or (with_losses and any(step.loss_weights)):
-                    plan.append((step, [name for name in {*step.bottoms, *step.tops} if name not in needed]))
+                    plan.append(
+                        (step, [name for name in dict.fromkeys(step.bottoms + step.tops) if name not in needed])
+                    )
                     needed.difference_update(step.tops)
                     needed.update(step.bottoms)
             self._plans[key] = plan[::-1]
@@ -221,7 +233,7 @@ class Net(nn.Module):
             bottoms = [blob.detach() if index in step.blocked else blob for index, blob in enumerate(bottoms)]
         try:
             return as_tuple(step.layer(*bottoms))
-        except (CaffeCompatError, RuntimeError, IndexError) as error:
+        except _LAYER_FAULTS as error:
             raise self._blamed(step.layer.spec, error) from error
 
     def _execute(
@@ -230,24 +242,51 @@ class Net(nn.Module):
         self._require_blobs(inputs, self.inputs, "input")
         blobs: dict[str, Tensor] = {}
         losses: dict[str, Tensor] = {}
-        for step, spent in self.plan(wanted, with_losses):
+        plan = self.plan(wanted, with_losses)
+        fusions = self._fusions_in(wanted, with_losses) if torch.is_grad_enabled() else {}
+        tops: tuple[Tensor, ...] = ()
+        for index, (step, spent) in enumerate(plan):
             if isinstance(step.layer, Source):
                 blobs.update({name: self._input(inputs, name) for name in step.tops if name not in spent})
                 continue
-            tops = self.run_step(step, [blobs[name] for name in step.bottoms])
+            if index in fusions:
+                tops = self.run_step(step, [blobs[step.bottoms[0]], *fusions[index].layer.blobs])
+            elif index - 1 not in fusions:
+                tops = self.run_step(step, [blobs[name] for name in step.bottoms])
             blobs.update(zip(step.tops, tops, strict=True))
             for name, weight in zip(step.tops, step.loss_weights, strict=True) if with_losses else ():
                 if weight:
-                    losses[name] = losses.get(name, 0) + weight * blobs[name].sum()
+                    term = weight * blobs[name].sum(dtype=torch.float32)
+                    losses[name] = losses[name] + term if name in losses else term
+            if self._debugging:
+                _log_magnitudes(step, tops)
             for name in spent:
                 del blobs[name]
         return {name: blobs[name] for name in wanted}, losses
+
+    def _fusions_in(self, wanted: tuple[str, ...], with_losses: bool) -> dict[int, Step]:
+        """By a BatchNorm's place in the plan, the Scale after it that it can compute too: training is much faster so."""
+        key, plan = (wanted, with_losses), self.plan(wanted, with_losses)
+        if key not in self._fusions:
+            self._fusions[key] = {
+                index: scale
+                for index, ((norm, _), (scale, spent)) in enumerate(itertools.pairwise(plan))
+                if isinstance(norm.layer, BatchNorm)
+                and norm.layer.absorbs(scale.layer)
+                and scale.bottoms == norm.tops
+                and (scale.tops == norm.tops or norm.tops[0] in spent)
+                and not (scale.blocked or any(norm.loss_weights) or self._debugging)
+            }
+        pairs = self._fusions[key].items()
+        return {index: scale for index, scale in pairs if not _is_watched(plan[index][0].layer, scale.layer)}
 
     def _input(self, inputs: Mapping[str, Tensor], name: str) -> Tensor:
         if name not in inputs:
             raise CaffeCompatError(f"{self.definition.origin}: the input {name!r} was not given")
         blob = torch.as_tensor(inputs[name])
-        return blob if blob.dtype in (torch.float32, torch.float16, torch.bfloat16) else blob.float()
+        if blob.dtype in (torch.float32, torch.float16, torch.bfloat16):
+            return blob
+        return blob.to(self.params[0].tensor.dtype if self.params else torch.float32)
 
     def infer_shapes(self, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Every blob's shape at other input shapes, without computing anything."""
@@ -269,6 +308,18 @@ def _top_shapes(layer: Layer, bottoms: tuple[Shape, ...], input_shapes: Mapping[
         raise CaffeCompatError(f"makes {len(tops)} top(s), but {len(names)} are named")
     shapes = tuple(given.get(name, shape) for name, shape in zip(names, tops, strict=True))
     for name, shape in zip(names, shapes, strict=True):
-        if min(shape, default=0) < 0 or math.prod(shape) > MAX_BLOB_VALUES:
-            raise CaffeCompatError(f"{name!r} would be {show_shape(shape)}; the limit is {MAX_BLOB_VALUES:,} values")
+        if min(shape, default=1) < 1 or len(shape) > MAX_AXES or math.prod(shape) > MAX_BLOB_VALUES:
+            limits = f"a blob has up to {MAX_AXES} axes and 1 to {MAX_BLOB_VALUES:,} values"
+            raise CaffeCompatError(f"{name!r} would be {show_shape(shape[: MAX_AXES + 1])}; {limits}")
     return shapes
+
+
+def _is_watched(*layers: Layer) -> bool:
+    """A hook must see its layer's own bottoms and tops."""
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
+
+
+def _log_magnitudes(step: Step, tops: Sequence[Tensor]) -> None:
+    """What `debug_info` asks for."""
+    for name, top in zip(step.tops, tops, strict=True) if not torch.compiler.is_compiling() else ():
+        logger.info("Layer %s, top %s: mean magnitude %g", step.layer.spec.name, name, top.detach().abs().mean())

@@ -1,9 +1,51 @@
 """The layers, one family a file. Importing a family registers its types."""
 
-from caffe_compat.layers import activations, boundary_losses, combining, convolution, cropping, pooling, sources
+from caffe_compat.layers import (
+    activations,
+    batch_norm,
+    boundary_losses,
+    class_losses,
+    combining,
+    constants,
+    convolution,
+    cropping,
+    dense,
+    detection,
+    losses,
+    normalization,
+    pooling,
+    python,
+    recurrent,
+    reducing,
+    resizing,
+    scaling,
+    shaping,
+    sources,
+)
 from caffe_compat.layers.base import Layer
 from caffe_compat.layers.registry import register_layer
 
-__all__ = ["Layer", "register_layer"]
-
-FAMILIES = (activations, boundary_losses, combining, convolution, cropping, pooling, sources)
+__all__ = [
+    "Layer",
+    "activations",
+    "batch_norm",
+    "boundary_losses",
+    "class_losses",
+    "combining",
+    "constants",
+    "convolution",
+    "cropping",
+    "dense",
+    "detection",
+    "losses",
+    "normalization",
+    "pooling",
+    "python",
+    "recurrent",
+    "reducing",
+    "register_layer",
+    "resizing",
+    "scaling",
+    "shaping",
+    "sources",
+]

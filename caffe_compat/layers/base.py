@@ -1,5 +1,6 @@
 """What every layer is: a small module made from its prototxt entry."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.schema.custom import own_settings
 from caffe_compat.schema.messages import Message, pb
 
 Shape = tuple[int, ...]
@@ -15,14 +17,29 @@ Shape = tuple[int, ...]
 Count = tuple[int, int | None]
 
 MAX_BLOB_VALUES = 2**31 - 1  # Caffe's own limit
+MAX_AXES = 32  # likewise
+
+
+class Blobs(nn.ParameterList):
+    """A layer's weights in caffemodel order. One that is shared under another shape is seen in the layer's own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen_as: dict[int, Shape] = {}
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        blob = super().__getitem__(index)
+        return blob.reshape(self.seen_as[index]) if index in self.seen_as else blob
 
 
 class Layer(nn.Module):
     """Subclasses write `forward`, and `setup` if they have settings to check or weights to declare.
 
     `forward` takes one tensor for each bottom and returns a tensor, or a tuple with one for each top. It must leave
-    its arguments as they are. Autograd gives its gradient and torch.onnx its export. A fault of the user's is a CaffeCompatError;
-    the network adds the file, line and layer. `self.training` is the layer's phase.
+    its arguments as they are. Autograd gives its gradient and torch.onnx its export. A fault of the user's is a
+    CaffeCompatError; the network adds the file, line and layer. `self.training` is the layer's phase.
     """
 
     bottoms: ClassVar[Count] = (1, 1)
@@ -33,32 +50,57 @@ class Layer(nn.Module):
     def __init__(self, spec: Message) -> None:
         super().__init__()
         self.spec = spec
-        self.blobs = nn.ParameterList()
-        self.fillers: list[Message] = []
+        self.blobs = Blobs()
+        self.fillers: list[Message | Tensor] = []
         # Indices of the blobs that hold statistics, which no solver may update.
         self.statistics: set[int] = set()
 
     def setup(self, *bottoms: Shape) -> None:
         """Check the settings and call `add_blob`, once, given the bottoms' declared shapes."""
 
-    def add_blob(self, shape: Sequence[int], filler: Message | float = 0.0, learned: bool = True) -> None:
-        """Declare the next of `self.blobs`, in caffemodel order, with a FillerParameter or a constant to start from."""
-        if math.prod(shape) > MAX_BLOB_VALUES:
-            raise CaffeCompatError(f"weights of shape {show_shape(shape)} are over the limit of {MAX_BLOB_VALUES:,}")
+    def settings(self) -> dict[str, Any]:
+        """What the layer's `..._param` blocks say, as plain values. The schema need not know those blocks."""
+        return own_settings(self.spec)
+
+    def add_blob(self, shape: Sequence[int], filler: Message | Tensor | float = 0.0, learned: bool = True) -> None:
+        """Declare the next of `self.blobs`, with a FillerParameter, values or a constant to start from."""
+        if not 0 < math.prod(shape) <= MAX_BLOB_VALUES:
+            raise CaffeCompatError(f"weights of shape {show_shape(shape)} must have 1 to {MAX_BLOB_VALUES:,} values")
         if not learned:
             self.statistics.add(len(self.blobs))
         self.blobs.append(nn.Parameter(torch.empty(tuple(shape)), requires_grad=learned))
         self.fillers.append(pb.FillerParameter(value=filler) if isinstance(filler, int | float) else filler)
 
+    def share_blob(self, index: int, blob: nn.Parameter) -> None:
+        """Use another layer's weights, of the same count, in place of our own."""
+        if blob.shape != self.blobs[index].shape:
+            self.blobs.seen_as[index] = tuple(self.blobs[index].shape)
+        self.blobs[index] = blob
+
+    def forget(self) -> None:
+        """Drop whatever the layer carries from one call to the next."""
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """By default `forward` is run on tensors without values. Override this if shapes depend on values."""
-        state = {name: torch.empty_like(value, device="meta") for name, value in self.state_dict().items()}
-        empty = tuple(torch.empty(shape, device="meta") for shape in bottoms)
+        return self.shapes_by_running("meta", bottoms)
+
+    def shapes_by_running(self, device: str, bottoms: Sequence[Shape]) -> list[Shape]:
+        """Runs a twin on zeros, so that neither statistics nor other threads notice."""
+        held = (*self.parameters(), *self.buffers())
+        stand_ins = {id(tensor): torch.zeros(tensor.shape, dtype=tensor.dtype, device=device) for tensor in held}
+        twin = copy.deepcopy(self, {id(self.spec): self.spec, **stand_ins}) if held else self
         with torch.no_grad():
-            tops = torch.func.functional_call(self, state, empty, tie_weights=False) if state else self(*empty)
+            tops = twin.forward(*(torch.zeros(shape, device=device) for shape in bottoms))
         return [tuple(top.shape) for top in as_tuple(tops)]
 
     forward: Callable[..., Any]
+
+
+class SameShape(Layer):
+    """A layer whose one top has the shape of its first bottom."""
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return [bottoms[0]]
 
 
 class Source(Layer):
@@ -66,10 +108,25 @@ class Source(Layer):
 
     bottoms = (0, 0)
     tops = (1, None)
+    # The network's `model_info`, which the network sets.
+    model_info: Message = pb.ModelInfo()
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """The shapes to build with when the caller gives none."""
         raise NotImplementedError
+
+
+class Sink(Layer):
+    """A layer without tops that in Caffe writes its bottoms to a file. Here they become outputs of the network."""
+
+    bottoms = (1, None)
+    tops = (0, 0)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return []
+
+    def forward(self, *bottoms: Tensor) -> tuple[()]:
+        return ()
 
 
 def as_tuple(tops: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -87,7 +144,38 @@ def canonical_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def require_same_shapes(*blobs: Tensor) -> None:
+def require_same_shapes(*blobs: Tensor | Shape) -> None:
     """Caffe never broadcasts where torch silently would."""
-    if any(blob.shape != blobs[0].shape for blob in blobs[1:]):
-        raise CaffeCompatError(f"the bottoms' shapes differ: {', '.join(show_shape(blob.shape) for blob in blobs)}")
+    shapes = [blob.shape if isinstance(blob, Tensor) else blob for blob in blobs]
+    if any(shape != shapes[0] for shape in shapes[1:]):
+        raise CaffeCompatError(f"the bottoms' shapes differ: {', '.join(map(show_shape, shapes))}")
+
+
+def require_pictures(*shapes: Sequence[int]) -> None:
+    for shape in shapes:
+        if len(shape) != 4:
+            raise CaffeCompatError(f"needs blobs of four axes, NxCxHxW, not {show_shape(shape)}")
+
+
+def require_channels(shape: Sequence[int], channels: int, axis: int = 1) -> None:
+    """The weights fix how many channels a layer takes, whatever else a later input changes."""
+    if len(shape) <= axis or shape[axis] != channels:
+        raise CaffeCompatError(f"its weights are for {channels} channels, but the bottom is {show_shape(shape)}")
+
+
+def require_positive(settings: Message, *names: str) -> None:
+    for name in names:
+        if not getattr(settings, name) > 0:
+            raise CaffeCompatError(f"{name} must be above 0, not {getattr(settings, name):g}")
+
+
+def refuse_fields(settings: Message, *names: str) -> None:
+    """Stop at an option that is set and that this layer cannot honour."""
+    for field, value in settings.ListFields():
+        if field.name in names and value != field.default_value:
+            raise CaffeCompatError(f"{field.name} is not supported in this layer")
+
+
+def can_inspect(blob: Tensor) -> bool:
+    """Whether values may be read for a check: not while tracing, and not on a GPU, which it would stall."""
+    return blob.device.type == "cpu" and not torch.compiler.is_compiling()

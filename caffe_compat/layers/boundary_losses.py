@@ -1,32 +1,33 @@
 """Losses for maps in which few pixels are positive."""
 
 from torch import Tensor
-from torch.nn import functional
 
-from caffe_compat.layers.base import Layer, Shape, require_same_shapes
+from caffe_compat.layers.base import Shape, refuse_fields
+from caffe_compat.layers.losses import Loss, cross_entropy_with_logits
 from caffe_compat.layers.registry import register_layer
 
 
 @register_layer("WeightedSigmoidCrossEntropyLoss")
-class WeightedSigmoidCrossEntropyLoss(Layer):
+class WeightedSigmoidCrossEntropyLoss(Loss):
     """HED's loss (Xie and Tu 2015) of logits against labels of the same shape.
 
-    In each image, the pixels labelled 1 are weighted by the share of those labelled 0, and the other way round. Any
-    other label, and `ignore_label`, takes no part. Pixels are summed and images averaged.
+    In each image, the pixels labelled 1 are weighted by the share of those labelled 0, and the other way round, times
+    `negative_weight` (1.1 in RCF). Any other label, and `ignore_label`, takes no part. By default pixels are summed and
+    images averaged.
     """
 
-    bottoms = (2, 2)
-    default_loss_weight = 1.0
+    default_normalization = "BATCH_SIZE"
 
     def setup(self, *bottoms: Shape) -> None:
-        settings = self.spec.loss_param
-        self.ignored: int | None = settings.ignore_label if settings.HasField("ignore_label") else None
+        super().setup(*bottoms)
+        refuse_fields(self.spec.loss_param, "weight_by_label_freqs", "class_weighting")
+        self.negative_weight: float = self.spec.loss_param.negative_weight
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        require_same_shapes(logits, labels)
-        logits, labels = logits.flatten(1).float(), labels.flatten(1)
-        positive, negative = ((labels == label) & (label != self.ignored) for label in (1, 0))
+        logits, labels = (blob.reshape(blob.shape[0], -1) for blob in self.paired(logits, labels.detach()))
+        positive, negative = ((labels == label).float() * float(label != self.ignored) for label in (1, 0))
         positives, negatives = positive.sum(1, keepdim=True), negative.sum(1, keepdim=True)
-        weights = (positive * negatives + negative * positives) / (positives + negatives).clamp(min=1)
-        total = functional.binary_cross_entropy_with_logits(logits, positive.float(), weights, reduction="sum")
-        return total / logits.shape[0]
+        counted = (positives + negatives).clamp(min=1)
+        weights = positive * (negatives / counted) + negative * (self.negative_weight * positives / counted)
+        total = cross_entropy_with_logits(logits, positive, weights)
+        return self.normalized(total, logits.shape[0], logits.numel(), positives + negatives)

@@ -1,56 +1,133 @@
-"""Convolution and Deconvolution, over one to three spatial axes."""
+"""Convolution, Deconvolution and Im2col, over any number of spatial axes."""
 
+import itertools
+import math
+
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, canonical_axis
+from caffe_compat.layers.base import Layer, Shape, canonical_axis, require_channels, require_positive, show_shape
 from caffe_compat.layers.registry import register_layer
-from caffe_compat.schema.geometry import read_window
+from caffe_compat.schema.geometry import Window, read_window
 
 
-@register_layer("Convolution")
-class Convolution(Layer):
-    """Each bottom goes through the same filters to its own top."""
+def patches(x: Tensor, window: Window) -> Tensor:
+    """(N, C, *size) as (N, C, kernel places, *output size): what each place of the kernel sees."""
+    size = window.positions(x.shape[2:])
+    x = functional.pad(x, [pad for pad in reversed(window.pad) for _ in range(2)])
+    seen = []
+    for place in itertools.product(*map(range, window.kernel)):
+        axes = zip(place, window.dilation, window.stride, size, strict=True)
+        cut = [slice(at * gap, at * gap + (count - 1) * stride + 1, stride) for at, gap, stride, count in axes]
+        seen.append(x[..., *cut])
+    return torch.stack(seen, 2)
+
+
+class Sliding(Layer):
+    """Axes before `axis` are the batch, and those after it are spatial. Each bottom has its own top."""
 
     bottoms = tops = (1, None)
-    by_rank = (functional.conv1d, functional.conv2d, functional.conv3d)
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.convolution_param
         self.axis = canonical_axis(settings.axis, len(bottoms[0]))
-        axes = len(bottoms[0]) - self.axis - 1
-        if not 1 <= axes <= 3:
-            raise CaffeCompatError(f"axis {settings.axis} leaves {axes} spatial axes; 1 to 3 are supported")
-        self.window = read_window(settings, axes)
-        self.groups: int = settings.group
-        channels, outputs = bottoms[0][self.axis], settings.num_output
-        if not outputs or not self.groups or channels % self.groups or outputs % self.groups:
-            raise CaffeCompatError(
-                f"num_output ({outputs}) and the input channels ({channels}) must be multiples of group ({self.groups})"
-            )
-        self.add_blob((*self.filter_counts(channels, outputs), *self.window.kernel), settings.weight_filler)
-        if settings.bias_term:
-            self.add_blob((outputs,), settings.bias_filler)
+        self.window = read_window(settings, len(bottoms[0]) - self.axis - 1)
+        self.channels = bottoms[0][self.axis]
+        self.outputs = self.channels * math.prod(self.window.kernel)
 
-    def filter_counts(self, channels: int, outputs: int) -> Shape:
-        return outputs, channels // self.groups
+    def output_size(self, size: Shape) -> Shape:
+        return self.window.positions(size)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        tops = []
+        for shape in bottoms:
+            require_channels(shape, self.channels, self.axis)
+            size = shape[self.axis + 1 :]
+            if len(size) != len(self.window.kernel) or min(self.output_size(size), default=1) < 1:
+                window = f"kernel {show_shape(self.window.extent)} with pad {show_shape(self.window.pad)}"
+                raise CaffeCompatError(f"the {window} does not fit its bottom, {show_shape(shape)}")
+            tops.append((*shape[: self.axis], self.outputs, *self.output_size(size)))
+        return tops
+
+    def slide(self, batch: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def forward(self, *bottoms: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(self._filtered, bottoms))
+        return tuple(map(self._any_batch, bottoms))
 
-    def _filtered(self, x: Tensor) -> Tensor:
+    def _any_batch(self, x: Tensor) -> Tensor:
+        if x.ndim != self.axis + 1 + len(self.window.kernel):  # torch would take it for a picture without a batch
+            self.top_shapes(tuple(x.shape))
+        if self.axis == 1:
+            return self.slide(x)
+        y = self.slide(x.reshape(-1, *x.shape[self.axis :]))
+        return y.reshape(*x.shape[: self.axis], *y.shape[1:])
+
+
+@register_layer("Im2col")
+class Im2col(Sliding):
+    bottoms = tops = (1, 1)
+
+    def slide(self, batch: Tensor) -> Tensor:
+        return patches(batch, self.window).flatten(1, 2)
+
+
+@register_layer("Convolution")
+class Convolution(Sliding):
+    by_rank = (functional.conv1d, functional.conv2d, functional.conv3d)
+
+    def setup(self, *bottoms: Shape) -> None:
+        super().setup(*bottoms)
+        settings = self.spec.convolution_param
+        require_positive(settings, "num_output", "group")
+        self.outputs, self.groups = settings.num_output, settings.group
+        if self.channels % self.groups or self.outputs % self.groups:
+            counts = f"num_output ({self.outputs}) and the input channels ({self.channels})"
+            raise CaffeCompatError(f"{counts} must be multiples of group ({self.groups})")
+        self.add_blob((*self.filter_counts(), *self.window.kernel), settings.weight_filler)
+        if settings.bias_term:
+            self.add_blob((self.outputs,), settings.bias_filler)
+
+    def filter_counts(self) -> Shape:
+        return self.outputs, self.channels // self.groups
+
+    def slide(self, batch: Tensor) -> Tensor:
         window = self.window
-        batch = x if self.axis == 1 else x.reshape(-1, *x.shape[self.axis :])
-        y = self.by_rank[len(window.kernel) - 1](
+        if not 1 <= len(window.kernel) <= 3:
+            return self.slide_in_any_rank(batch, *self.blobs)
+        return self.by_rank[len(window.kernel) - 1](
             batch, *self.blobs, stride=window.stride, padding=window.pad, dilation=window.dilation, groups=self.groups
         )
-        return y if self.axis == 1 else y.reshape(*x.shape[: self.axis], *y.shape[1:])
+
+    def slide_in_any_rank(self, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """torch has kernels for one to three axes. Other ranks are a 1x1 convolution of the patches."""
+        columns = patches(batch, self.window).flatten(1, 2)
+        flat = columns.reshape(*columns.shape[:2], -1)
+        y = functional.conv1d(flat, weight.reshape(self.outputs, -1, 1), bias, groups=self.groups)
+        return y.reshape(*y.shape[:2], *columns.shape[2:])
 
 
 @register_layer("Deconvolution")
 class Deconvolution(Convolution):
     by_rank = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
 
-    def filter_counts(self, channels: int, outputs: int) -> Shape:
-        return channels, outputs // self.groups
+    def filter_counts(self) -> Shape:
+        return self.channels, self.outputs // self.groups
+
+    def output_size(self, size: Shape) -> Shape:
+        axes = zip(size, self.window.stride, self.window.extent, self.window.pad, strict=True)
+        return tuple((length - 1) * stride + extent - 2 * pad for length, stride, extent, pad in axes)
+
+    def slide_in_any_rank(self, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A convolution with the mirrored kernel, over the input spread out by the stride."""
+        window, spatial = self.window, tuple(range(2, batch.ndim))
+        size = [(length - 1) * stride + 1 for length, stride in zip(batch.shape[2:], window.stride, strict=True)]
+        spread = batch.new_zeros(*batch.shape[:2], *size)
+        spread[..., *(slice(None, None, stride) for stride in window.stride)] = batch
+        margins = tuple(extent - 1 - pad for extent, pad in zip(window.extent, window.pad, strict=True))
+        columns = patches(spread, Window(window.kernel, (1,) * len(size), margins, window.dilation)).flatten(1, 2)
+        mirrored = weight.flip(spatial).unflatten(0, (self.groups, -1)).transpose(1, 2).reshape(self.outputs, -1, 1)
+        y = functional.conv1d(columns.reshape(*columns.shape[:2], -1), mirrored, bias, groups=self.groups)
+        return y.reshape(*y.shape[:2], *columns.shape[2:])

@@ -3,24 +3,42 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from torch import nn
+
 from caffe_compat.errors import CaffeCompatError, suggest
 from caffe_compat.layers.base import Count, Layer
+from caffe_compat.layers.modules import as_layer
 from caffe_compat.schema.messages import Message, describe, pb
 
-LayerClass = TypeVar("LayerClass", bound=type[Layer])
+ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
 LAYER_TYPES: dict[str, type[Layer]] = {}
+# The types that users have added. Only those may have blocks that the schema does not know.
+_USER_TYPES: dict[str, str] = {}
+_MOST_LISTED = 20
 
 
-def register_layer(*type_names: str) -> Callable[[LayerClass], LayerClass]:
-    """A class decorator that makes a layer available to prototxts under one or more `type` names."""
+def register_layer(*type_names: str, replace: bool = False) -> Callable[[ModuleClass], ModuleClass]:
+    """A class decorator that makes a `Layer`, or any torch module, available to prototxts under these `type` names.
 
-    def register(layer_class: LayerClass) -> LayerClass:
+    Taking over another class's name needs `replace`. Defining the same class again, as in a notebook, does not.
+    """
+    if not type_names or not all(isinstance(name, str) for name in type_names):
+        raise CaffeCompatError('register_layer needs the type name, as in @register_layer("MyLayer")')
+
+    def register(module_class: ModuleClass) -> ModuleClass:
+        if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
+            raise CaffeCompatError(f"the layer type {type_names[0]!r} must be a subclass of torch.nn.Module")
+        home = f"{module_class.__module__}.{module_class.__qualname__}"
         for name in type_names:
-            if name in LAYER_TYPES:
-                raise CaffeCompatError(f"the layer type {name!r} is already registered")
-            LAYER_TYPES[name] = layer_class
-        return layer_class
+            if name in LAYER_TYPES and not replace and _USER_TYPES.get(name) != home:
+                raise CaffeCompatError(
+                    f"the layer type {name!r} is already registered; to override it, pass replace=True"
+                )
+            LAYER_TYPES[name] = module_class if issubclass(module_class, Layer) else as_layer(module_class)
+            if not home.startswith("caffe_compat.") or home.startswith("caffe_compat.plugins"):
+                _USER_TYPES[name] = home
+        return module_class
 
     return register
 
@@ -32,9 +50,11 @@ def require_known_types(specs: Iterable[Message]) -> None:
         if spec.type not in LAYER_TYPES:
             unknown.setdefault(spec.type, spec)
     if unknown:
-        found = " ".join(f"{describe(spec)}.{suggest(name, LAYER_TYPES)}" for name, spec in unknown.items())
+        listed = list(unknown.items())[:_MOST_LISTED]
+        found = " ".join(f"{describe(spec)}.{suggest(name, LAYER_TYPES)}" for name, spec in listed)
+        more = f" And {len(unknown) - len(listed)} more." if len(unknown) > len(listed) else ""
         raise CaffeCompatError(
-            f"unsupported layer types: {found} To add one, put @caffe_compat.register_layer({next(iter(unknown))!r}) "
+            f"unsupported layer types: {found}{more} To add one, put @caffe_compat.register_layer({listed[0][0]!r}) "
             "on a torch module in FILE.py and pass --plugin FILE.py"
         )
 
@@ -45,7 +65,7 @@ def create_layer(spec: Message) -> Layer:
         spec.top.append(spec.name)  # Caffe lets a loss leave its top unnamed
     _require_count(len(spec.bottom), layer_class.bottoms, "bottom")
     _require_count(len(spec.top), layer_class.tops, "top")
-    for block in spec.custom_block:
+    for block in spec.custom_block if spec.type not in _USER_TYPES else ():
         raise CaffeCompatError(f"no field {block.name!r}.{suggest(block.name, spec.DESCRIPTOR.fields_by_name)}")
     return layer_class(spec).train(spec.phase == pb.TRAIN)
 

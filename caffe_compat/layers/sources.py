@@ -1,8 +1,15 @@
-"""The layers whose tops are a network's inputs. Reading the data itself is the job of `caffe_compat.data`."""
+"""The layers whose tops are a network's inputs. Reading the data itself is the job of `caffe_compat.data`.
+
+Most data layers leave sizes to their files. The shapes here then stand in until the caller gives the real ones.
+"""
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Shape, Source
+from caffe_compat.layers.base import Shape, Sink, Source, require_positive
 from caffe_compat.layers.registry import register_layer
+from caffe_compat.schema.messages import pb
+
+USUAL_SIZE = 224
+CAMVID_SIZE = (360, 480)
 
 
 @register_layer("Input")
@@ -14,11 +21,96 @@ class Input(Source):
         return shapes * (len(self.spec.top) // len(shapes))
 
 
-@register_layer("ImageLabelmapData")
-class ImageLabelmapData(Source):
-    tops = (2, 2)
+class Pictures(Source):
+    """A batch of pictures, and perhaps a label for each."""
+
+    tops = (1, 2)
+
+    def picture(self, batch: int, color: bool = True, height: int = 0, width: int = 0) -> Shape:
+        transform = self.spec.transform_param
+        grey = transform.force_gray or not (color or transform.force_color)
+        channels = len(transform.mean_value) if len(transform.mean_value) > 1 else 1 if grey else 3
+        return batch or 1, channels, *(transform.crop_size or length or USUAL_SIZE for length in (height, width))
+
+    def with_class(self, picture: Shape) -> list[Shape]:
+        return [picture, picture[:1]][: len(self.spec.top)]
+
+    def with_map(self, picture: Shape) -> list[Shape]:
+        return [picture, (picture[0], 1, *picture[2:])][: len(self.spec.top)]
+
+
+@register_layer("Data")
+class Data(Pictures):
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return self.with_class(self.picture(self.spec.data_param.batch_size))
+
+
+@register_layer("WindowData")
+class WindowData(Pictures):
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return self.with_class(self.picture(self.spec.window_data_param.batch_size))
+
+
+@register_layer("ImageData")
+class ImageData(Pictures):
+    def listed_picture(self) -> Shape:
+        settings = self.spec.image_data_param
+        return self.picture(settings.batch_size, settings.is_color, settings.new_height, settings.new_width)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        settings = self.spec.image_data_param
-        size = (settings.new_height or 224, settings.new_width or 224)
-        return [(settings.batch_size, 3 if settings.is_color else 1, *size), (settings.batch_size, 1, *size)]
+        return self.with_class(self.listed_picture())
+
+
+@register_layer("ImageLabelmapData")
+class ImageLabelmapData(ImageData):
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return self.with_map(self.listed_picture())
+
+
+@register_layer("DenseImageData")
+class DenseImageData(Pictures):
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        settings = self.spec.dense_image_data_param
+        height = settings.crop_height or settings.new_height or CAMVID_SIZE[0]
+        width = settings.crop_width or settings.new_width or CAMVID_SIZE[1]
+        return self.with_map(self.picture(settings.batch_size, settings.is_color, height, width))
+
+
+@register_layer("MemoryData")
+class MemoryData(Pictures):
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        settings = self.spec.memory_data_param
+        require_positive(settings, "batch_size", "channels", "height", "width")
+        return self.with_class((settings.batch_size, settings.channels, settings.height, settings.width))
+
+
+@register_layer("HDF5Data")
+class HDF5Data(Pictures):
+    tops = (1, None)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        picture = self.picture(self.spec.hdf5_data_param.batch_size)
+        return [picture, *[picture[:1]] * (len(self.spec.top) - 1)]
+
+
+@register_layer("SceneData")
+class SceneData(Source):
+    """Tops that `model_info` names have their role's channels. The others are the labels."""
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        from caffe_compat.media.inputs import channel_count  # OpenCV is slow to import, and only this layer needs it
+
+        settings, augment = self.spec.scene_data_param, self.spec.augment_param
+        size = [length or augment.crop_size or 256 for length in (augment.crop_height, augment.crop_width)]
+        channels = {info.name or self.spec.top[0]: channel_count(info) for info in self.model_info.input}
+        if not channels.keys() & set(self.spec.top):
+            channels = {self.spec.top[0]: 3}
+        labels = [name for name in self.spec.top if name not in channels]
+        for name, kind in zip(labels, settings.label, strict=False):
+            channels[name] = 2 if kind == pb.SceneDataParameter.FLOW else 1
+        return [(settings.batch_size, channels.get(name, 1), *size) for name in self.spec.top]
+
+
+@register_layer("HDF5Output", "FLOWriter")
+class Writer(Sink):
+    """A prototxt never makes us write a file."""

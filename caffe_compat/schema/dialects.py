@@ -1,12 +1,15 @@
 """Which fork a prototxt was written for, and the rewrite that gives each of its meanings a type of its own."""
 
+import re
 from collections.abc import Collection
 
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.schema.geometry import Alignment, read_window
-from caffe_compat.schema.messages import Message, copied, describe
+from caffe_compat.schema.messages import Message, copied, describe, pb
 
 DIALECTS = ("bvlc", "hed", "segnet", "rcf")
+RCF_NEGATIVE_WEIGHT = 1.1
+_ENET_SETTINGS = (("phase", r"(\w+)"), ("p", r"(0?\.\d{1,12}|0)(?![\w.])"))
 
 
 def decide_dialect(net: Message, asked: str | None, weight_types: Collection[str] = ()) -> tuple[str, str]:
@@ -36,11 +39,58 @@ def decide_dialect(net: Message, asked: str | None, weight_types: Collection[str
 def apply_dialect(net: Message, dialect: str) -> None:
     """Rewrite `net` in place, so that it means the same with no dialect."""
     for layer in net.layer:
-        if dialect in ("hed", "rcf") and _is_bare_crop(layer):
+        if _is_pspnets(layer):
+            layer.type = "PSPNetBN"
+        elif dialect in ("hed", "rcf") and _is_bare_crop(layer):
             layer.type = "AutoCrop"
-        elif dialect == "hed" and layer.type == "SigmoidCrossEntropyLoss":
+        elif dialect in ("hed", "rcf") and layer.type == "SigmoidCrossEntropyLoss":
             layer.type = "WeightedSigmoidCrossEntropyLoss"
-            layer.ClearField("loss_param")  # it has no effect in the fork
+            layer.ClearField("loss_param")  # it has no effect in either fork
+            if dialect == "rcf":
+                layer.loss_param.negative_weight = RCF_NEGATIVE_WEIGHT
+        elif dialect == "segnet" and _is_enets_dropout(layer):
+            _replace_enets_dropout(layer)
+        elif dialect != "bvlc":
+            _restore_old_corners(layer, dialect)
+
+
+def _restore_old_corners(layer: Message, dialect: str) -> None:
+    """The forks left BVLC Caffe before these were changed."""
+    if layer.type == "Accuracy" and dialect == "segnet":
+        layer.type = "SegNetAccuracy"
+    elif layer.type in ("Accuracy", "InfogainLoss") or (layer.type == "ArgMax" and dialect == "hed"):
+        layer.type = f"Legacy{layer.type}"
+    settings = layer.convolution_param
+    if settings.weight_filler.type == "bilinear" and [*settings.kernel_size, settings.kernel_w][0] % 4 in (2, 3):
+        settings.weight_filler.type = "legacy_bilinear"
+
+
+def _is_pspnets(layer: Message) -> bool:
+    """Its BN has other fields than SegNet's, and four blobs for two."""
+    fields = {field.name for field, _ in layer.bn_param.ListFields()}
+    segnets = fields & {"bn_mode", "scale_filler", "shift_filler"}
+    if layer.type == "BN" and segnets and fields - segnets:
+        mixed = f"{listing(sorted(segnets))} of the SegNet fork with {listing(sorted(fields - segnets))} of PSPNet's"
+        raise CaffeCompatError(f"{describe(layer)}: bn_param mixes {mixed}")
+    return bool(layer.type == "BN" and not segnets and (fields or len(layer.param) == 4))
+
+
+def _is_enets_dropout(layer: Message) -> bool:
+    source = layer.python_param
+    return bool(layer.type == "Python" and (source.module, source.layer) == ("spatial_dropout", "SpatialDropoutLayer"))
+
+
+def _replace_enets_dropout(layer: Message) -> None:
+    """The one Python layer that is part of its fork. It takes its phase from `param_str`, and scales in both."""
+    text = layer.python_param.param_str
+    phase, ratio = (re.search(rf"""['"]{name}['"]\s*:\s*['"]?{value}""", text) for name, value in _ENET_SETTINGS)
+    if not phase or not ratio:
+        raise CaffeCompatError(f"{describe(layer)}: param_str needs a 'phase', and a 'p' from 0 to below 1")
+    layer.ClearField("python_param")
+    if phase[1] == "TRAIN":
+        layer.type, layer.phase, layer.dropout_param.dropout_ratio = "SpatialDropout", pb.TRAIN, float(ratio[1])
+    else:
+        layer.type, layer.power_param.scale = "Power", 1 / (1 - float(ratio[1]))
 
 
 def _is_bare_crop(layer: Message) -> bool:
@@ -49,7 +99,9 @@ def _is_bare_crop(layer: Message) -> bool:
 
 def _is_segnets(layer: Message) -> bool:
     return bool(
-        layer.type in ("BN", "Upsample", "DenseImageData")
+        (layer.type == "BN" and not _is_pspnets(layer))
+        or (layer.type == "Upsample" and len(layer.bottom) == 2)
+        or layer.type == "DenseImageData"
         or layer.loss_param.class_weighting
         or layer.loss_param.HasField("weight_by_label_freqs")
         or layer.dropout_param.HasField("sample_weights_test")

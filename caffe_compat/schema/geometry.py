@@ -1,11 +1,15 @@
 """Sliding windows, and where each blob's pixels lie in the input picture. AutoCrop's offsets follow from that."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.schema.messages import Message
+
+MAX_WINDOW = 1 << 20
+# Beyond this a grid is of no use, and its fractions would grow with every layer.
+_MAX_STEP_BITS = 64
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,25 @@ class Window:
         """The pixels that the dilated kernel spans."""
         return tuple(dilation * (kernel - 1) + 1 for kernel, dilation in zip(self.kernel, self.dilation, strict=True))
 
+    def positions(self, size: Sequence[int], ends: Sequence[int] | None = None) -> tuple[int, ...]:
+        """How often the window fits along each axis. `ends` replaces the padding at the far ends."""
+        axes = zip(size, self.pad, ends or self.pad, self.extent, self.stride, strict=True)
+        return tuple((length + before + after - extent) // stride + 1 for length, before, after, extent, stride in axes)
 
-def read_window(settings: Message, axes: int = 2) -> Window:
+
+def end_pads(window: Window, ceil: bool) -> tuple[int, ...]:
+    """The padding at the far ends with which rounding down gives as many windows as Caffe's Pooling has.
+
+    Caffe rounds up. If it pads on any axis, it then drops a last window that starts beyond the map.
+    """
+    ends = [pad + (stride - 1) * ceil for pad, stride in zip(window.pad, window.stride, strict=True)]
+    return tuple(map(min, ends, (kernel - 1 for kernel in window.kernel)) if any(window.pad) else ends)
+
+
+def read_window(settings: Message, axes: int = 2, default_kernel: int = 0) -> Window:
     """The window of a `convolution_param` or `pooling_param`, however it is spelt."""
     return Window(
-        kernel=_per_axis(settings, "kernel_size", axes, default=0, least=1),
+        kernel=_per_axis(settings, "kernel_size", axes, default=default_kernel, least=1),
         stride=_per_axis(settings, "stride", axes, default=1, least=1),
         pad=_per_axis(settings, "pad", axes, default=0, least=0),
         dilation=_per_axis(settings, "dilation", axes, default=1, least=1),
@@ -44,8 +62,8 @@ def _per_axis(settings: Message, name: str, axes: int, default: int, least: int)
         values = tuple(given.get(one, 0) for one in pair)
     if len(values) not in (1, axes):
         raise CaffeCompatError(f"{name} has {len(values)} values, but there are {axes} spatial axes")
-    if min(values) < least:
-        raise CaffeCompatError(f"{name} must be at least {least} on each axis")
+    if axes and not least <= min(values) <= max(values) <= MAX_WINDOW:
+        raise CaffeCompatError(f"{name} must be from {least} to {MAX_WINDOW:,} on each axis")
     return values * (axes // len(values))
 
 
@@ -59,8 +77,14 @@ class Grid:
     def then(self, step: Fraction, origin: Fraction) -> "Grid":
         return Grid(self.step * step, self.origin + self.step * origin)
 
+    @property
+    def is_tame(self) -> bool:
+        return (self.step.numerator * self.step.denominator * self.origin.denominator).bit_length() <= _MAX_STEP_BITS
+
 
 Grids = tuple[Grid, ...]
+# With this many bottoms, these layers resize to the pixels of their last.
+_WITH_REFERENCE = {"Upsample": 3, "Interp": 2, "Resample": 2, "Downsample": 2}
 
 
 class Alignment:
@@ -91,10 +115,14 @@ class Alignment:
             if not layer.bottom:
                 self.grids[top] = (Grid(), Grid())
                 continue
+            if len(layer.bottom) == _WITH_REFERENCE.get(layer.type):
+                self.grids[top] = self.grids.get(layer.bottom[-1])
+                continue
             pairwise = layer.type in ("Convolution", "Deconvolution") and index < len(layer.bottom)
-            before = self.grids.get(layer.bottom[index if pairwise else 0])
-            moves = before and _moves(layer, keeps_size)
-            self.grids[top] = tuple(map(Grid.then, before, *zip(*moves, strict=True))) if before and moves else None
+            before = self.grids.get(layer.bottom[index if pairwise else 1 if layer.type == "Axpy" else 0])
+            moves = before and _moves(layer, keeps_size or layer.type == "Axpy")
+            after = tuple(map(Grid.then, before, *zip(*moves, strict=True))) if before and moves else None
+            self.grids[top] = after if after and all(grid.is_tame for grid in after) else None
 
 
 def _moves(layer: Message, keeps_size: bool) -> list[tuple[Fraction, Fraction]] | None:
@@ -103,6 +131,10 @@ def _moves(layer: Message, keeps_size: bool) -> list[tuple[Fraction, Fraction]] 
         offsets: Iterable[int] = (list(layer.crop_param.offset) or [0]) * 2
         skipped = [0, *layer.crop_param.offset[-1:]] if layer.crop_param.axis in (3, -1) else offsets
         return [(Fraction(1), Fraction(offset)) for offset in [0, *skipped][-2:]]
+    if layer.type == "CropCenter":
+        return [(Fraction(1), Fraction(margin)) for margin in [0, 0, *layer.crop_center_param.crop_size][-2:]]
+    if layer.type in ("Upsample", "Interp", "Resample"):
+        return _resizing_moves(layer)
     if layer.type not in ("Convolution", "Deconvolution", "Im2col", "Pooling"):
         return [(Fraction(1), Fraction(0))] * 2 if keeps_size else None
     try:
@@ -113,3 +145,19 @@ def _moves(layer: Message, keeps_size: bool) -> list[tuple[Fraction, Fraction]] 
     if layer.type == "Deconvolution":
         return [(Fraction(1, stride), -centre / stride) for stride, centre in zip(window.stride, centres, strict=True)]
     return [(Fraction(stride), centre) for stride, centre in zip(window.stride, centres, strict=True)]
+
+
+def _resizing_moves(layer: Message) -> list[tuple[Fraction, Fraction]] | None:
+    """None where a fixed size is asked for, since the step then depends on the input's."""
+    if layer.type == "Interp":  # the first pixels coincide
+        interp = layer.interp_param
+        if interp.height or interp.zoom_factor < 1 or interp.shrink_factor < 1:
+            return None
+        return [(Fraction(interp.shrink_factor, interp.zoom_factor), Fraction(-interp.pad_beg))] * 2
+    upsample, resample = layer.upsample_param, layer.resample_param
+    factors = [upsample.scale_h or upsample.scale, upsample.scale_w or upsample.scale]
+    if layer.type == "Resample":
+        factors = [0 if resample.height else resample.factor] * 2
+    if not all(0 < factor <= MAX_WINDOW for factor in factors):
+        return None
+    return [(step, (step - 1) / 2) for step in (1 / Fraction(factor) for factor in factors)]  # the edges coincide

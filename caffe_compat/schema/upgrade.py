@@ -2,6 +2,7 @@
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.schema.messages import Message, describe, enum_name, pb
+from caffe_compat.schema.v0 import upgrade_v0
 
 # V1 types whose current name is not simply theirs in CamelCase.
 _V1_TYPES = {
@@ -22,7 +23,7 @@ def upgrade_syntax(net: Message) -> None:
     """Rewrite `net` in place, so that it has only current `layer` entries."""
     if net.layers and net.layer:
         raise CaffeCompatError("the old `layers` and the current `layer` cannot be mixed in one file")
-    net.layer.extend(_from_v1(old) for old in net.layers)
+    net.layer.extend(_from_v1(old) for old in upgrade_v0(net.layers))
     net.ClearField("layers")
     _inputs_to_layer(net)
     for layer in net.layer:

@@ -1,0 +1,219 @@
+"""Losses and accuracy for labels that name a class."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+from torch.nn import functional
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.files import read_bytes
+from caffe_compat.layers.base import Layer, Shape, canonical_axis, refuse_fields, require_positive, show_shape
+from caffe_compat.layers.indices import checked_indices
+from caffe_compat.layers.losses import Loss
+from caffe_compat.layers.registry import register_layer
+from caffe_compat.schema.messages import enum_name, pb
+
+# Caffe floors a probability before it takes the logarithm: at FLT_MIN in SoftmaxWithLoss, and at this elsewhere.
+LEAST_PROBABILITY = 1e-20
+MOST_SURPRISE = -math.log(torch.finfo(torch.float32).tiny)
+
+
+def require_labels(scores: Sequence[int], labels: Sequence[int], axis: int) -> None:
+    wanted = (*scores[:axis], *scores[axis + 1 :])
+    if math.prod(labels) != math.prod(wanted):
+        raise CaffeCompatError(
+            f"scores of {show_shape(scores)} with classes on axis {axis} need {show_shape(wanted)} labels, "
+            f"not {show_shape(labels)}"
+        )
+
+
+def as_rows(scores: Tensor, labels: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A row of scores for each label, the labels with 0 in place of those ignored, and which ones are not."""
+    require_labels(scores.shape, labels.shape, axis)
+    classes = scores.shape[axis]
+    labels = checked_indices(labels, classes, "label", ignored).flatten()
+    valid = None if ignored is None else labels != ignored
+    return scores.movedim(axis, -1).reshape(-1, classes).float(), labels if valid is None else labels * valid, valid
+
+
+def _floored(values: Tensor, least: float) -> Tensor:
+    """The floor changes the value and not the gradient, so a hopeless prediction still learns."""
+    return values.detach().clamp(min=least) + (values - values.detach())
+
+
+class ClassLoss(Loss):
+    """A second top, where allowed, holds the probabilities."""
+
+    axis = 1
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        require_labels(bottoms[0], bottoms[1], self.axis)
+        return [(), bottoms[0]][: len(self.spec.top)]
+
+    def results(self, terms: Tensor, valid: Tensor | None, scores: Tensor) -> tuple[Tensor, ...]:
+        total = (terms if valid is None else terms * valid).sum()
+        loss = self.normalized(total, math.prod(scores.shape[: self.axis]), terms.numel(), valid)
+        return (loss,) if len(self.spec.top) == 1 else (loss, scores.detach().softmax(self.axis))
+
+
+@register_layer("SoftmaxWithLoss")
+class SoftmaxWithLoss(ClassLoss):
+    """The SegNet fork's `class_weighting` counts only with `weight_by_label_freqs`, and not in the divisor."""
+
+    tops = (1, 2)
+    class_weights: Tensor | None
+
+    def setup(self, *bottoms: Shape) -> None:
+        super().setup(*bottoms)
+        settings = self.spec.loss_param
+        refuse_fields(settings, "negative_weight")
+        self.axis = canonical_axis(self.spec.softmax_param.axis, len(bottoms[0]))
+        weights = torch.tensor(settings.class_weighting) if settings.weight_by_label_freqs else None
+        if weights is not None and len(weights) != bottoms[0][self.axis]:
+            raise CaffeCompatError(f"class_weighting has {len(weights)} values for {bottoms[0][self.axis]} classes")
+        self.register_buffer("class_weights", weights, persistent=False)
+
+    def forward(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        rows, labels, valid = as_rows(scores, labels, self.axis, self.ignored)
+        terms = -_floored(rows.log_softmax(1).gather(1, labels[:, None])[:, 0], -MOST_SURPRISE)
+        return self.results(terms if self.class_weights is None else terms * self.class_weights[labels], valid, scores)
+
+
+@register_layer("InfogainLoss")
+class InfogainLoss(ClassLoss):
+    """Weights the log-probabilities by the label's row of a matrix: the third bottom, or a binaryproto `source`."""
+
+    bottoms = (2, 3)
+    tops = (1, 2)
+    matrix: Tensor | None
+
+    def setup(self, *bottoms: Shape) -> None:
+        super().setup(*bottoms)
+        refuse_fields(self.spec.loss_param, "weight_by_label_freqs", "class_weighting", "negative_weight")
+        settings = self.spec.infogain_loss_param
+        self.axis = canonical_axis(settings.axis, len(bottoms[0]))
+        if len(bottoms) == 2 and not settings.source:
+            raise CaffeCompatError("needs its matrix as a third bottom, or as the file `source`")
+        matrix = _read_matrix(settings.source) if len(bottoms) == 2 else None
+        count, classes = math.prod(bottoms[2]) if matrix is None else len(matrix), bottoms[0][self.axis]
+        if count != classes**2:
+            raise CaffeCompatError(f"the matrix has {count} values, but {classes} classes need {classes**2}")
+        self.register_buffer("matrix", matrix, persistent=False)
+
+    def logarithms(self, rows: Tensor) -> Tensor:
+        return _floored(rows.log_softmax(1), math.log(LEAST_PROBABILITY))
+
+    def forward(self, scores: Tensor, labels: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
+        rows, labels, valid = as_rows(scores, labels, self.axis, self.ignored)
+        matrix = (given[0] if self.matrix is None else self.matrix).detach().reshape(-1, rows.shape[1])
+        return self.results(-(matrix[labels] * self.logarithms(rows)).sum(1), valid, scores)
+
+
+def _read_matrix(path: str) -> Tensor:
+    try:
+        blob = pb.BlobProto.FromString(read_bytes(path, 1 << 28))
+    except DecodeError:
+        raise CaffeCompatError(f"{path}: not a binaryproto file, or a damaged one") from None
+    return torch.tensor(blob.data or blob.double_data)
+
+
+@register_layer("LegacyInfogainLoss")
+class LegacyInfogainLoss(InfogainLoss):
+    """Before 2017, as in the HED and SegNet forks, it took probabilities and not logits."""
+
+    tops = (1, 1)
+
+    def logarithms(self, rows: Tensor) -> Tensor:
+        return _floored(rows, LEAST_PROBABILITY).log()
+
+
+class ItemLoss(ClassLoss):
+    """One label for each item, whose other axes are all classes."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        super().setup(*bottoms)
+        self.refuse_loss_param()
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return super().top_shapes((bottoms[0][0], math.prod(bottoms[0][1:])), bottoms[1])
+
+    def rows(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return as_rows(scores.reshape(scores.shape[0], -1), labels, 1, None)[:2]
+
+
+@register_layer("MultinomialLogisticLoss")
+class MultinomialLogisticLoss(ItemLoss):
+    def forward(self, probabilities: Tensor, labels: Tensor) -> Tensor:
+        rows, labels = self.rows(probabilities, labels)
+        return -_floored(rows.gather(1, labels[:, None]), LEAST_PROBABILITY).log().mean()
+
+
+@register_layer("HingeLoss")
+class HingeLoss(ItemLoss):
+    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
+        rows, labels = self.rows(scores, labels)
+        is_label = torch.arange(rows.shape[1], device=rows.device) == labels[:, None]
+        margins = functional.relu(1 + torch.where(is_label, -rows, rows))
+        squared = enum_name(self.spec.hinge_loss_param, "norm") == "L2"
+        return (margins.square() if squared else margins).sum() / rows.shape[0]
+
+
+@register_layer("Accuracy")
+class Accuracy(Layer):
+    """The share of labels among the `top_k` scores, where a tie counts against. A second top has it for each class."""
+
+    bottoms = (2, 2)
+    tops = (1, 2)
+
+    def setup(self, *bottoms: Shape) -> None:
+        settings = self.spec.accuracy_param
+        require_positive(settings, "top_k")
+        self.axis, self.count = canonical_axis(settings.axis, len(bottoms[0])), settings.top_k
+        self.ignored: int | None = settings.ignore_label if settings.HasField("ignore_label") else None
+        if self.count > bottoms[0][self.axis]:
+            raise CaffeCompatError(f"top_k is {self.count}, but there are only {bottoms[0][self.axis]} classes")
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        require_labels(*bottoms, axis=self.axis)
+        return [(), (bottoms[0][self.axis],)][: len(self.spec.top)]
+
+    def wins_tie(self, classes: Tensor, labels: Tensor) -> Tensor:
+        return classes != labels
+
+    def forward(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        rows, labels, valid = as_rows(scores.detach(), labels, self.axis, self.ignored)
+        classes, labels = torch.arange(rows.shape[1], device=rows.device), labels[:, None]
+        own = rows.gather(1, labels)
+        # Written so that a NaN score is never right.
+        behind = (rows < own) | ((rows == own) & ~self.wins_tie(classes, labels))
+        right = behind.sum(1, keepdim=True) > rows.shape[1] - self.count
+        counted = torch.ones_like(right) if valid is None else valid[:, None]
+        overall = (right & counted).sum() / counted.sum().clamp(min=1)
+        if len(self.spec.top) == 1:
+            return (overall,)
+        members = counted & (classes == labels)
+        return overall, (right & members).sum(0) / members.sum(0).clamp(min=1)
+
+
+@register_layer("LegacyAccuracy")
+class LegacyAccuracy(Accuracy):
+    """Up to Caffe 1.0, and so in the HED and SegNet forks, a tie goes to the later class."""
+
+    def wins_tie(self, classes: Tensor, labels: Tensor) -> Tensor:
+        return classes > labels
+
+
+@register_layer("SegNetAccuracy")
+class SegNetAccuracy(LegacyAccuracy):
+    """The SegNet fork gives the second top four axes."""
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        overall, *per_class = super().top_shapes(*bottoms)
+        return [overall, *((*shape, 1, 1, 1) for shape in per_class)]
+
+    def forward(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        overall, *per_class = super().forward(scores, labels)
+        return overall, *(shares.reshape(-1, 1, 1, 1) for shares in per_class)

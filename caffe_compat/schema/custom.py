@@ -1,0 +1,66 @@
+"""The settings of a user's own layer as plain values. Its block needs no entry in the schema."""
+
+from typing import Any
+
+from google.protobuf import text_format
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.schema.messages import Message
+
+_CLOSERS = {"{": "}", "<": ">"}
+_TRUTHS = {"true": True, "True": True, "false": False, "False": False}
+
+
+def own_settings(layer: Message) -> dict[str, Any]:
+    """The fields of all of a layer's `..._param` and unknown blocks.
+
+    A field that repeats, or is written in brackets, is a list. An inner block is a dict, and an enum's value a string.
+    """
+    settings: dict[str, Any] = {}
+    known = [
+        (field.name, text_format.MessageToString(block))
+        for field, block in layer.ListFields()
+        if field.name.endswith("_param")
+    ]
+    for name, text in (*known, *((block.name, block.text) for block in layer.custom_block)):
+        try:
+            fields = _fields(text_format.Tokenizer(text.split("\n")), "")
+        except (text_format.ParseError, ValueError) as error:
+            raise CaffeCompatError(f"cannot read {name}: {str(error).rpartition(' : ')[2][:200]}") from None
+        for repeated in settings.keys() & fields.keys():
+            raise CaffeCompatError(f"{repeated} is set in two blocks")
+        settings |= fields
+    return settings
+
+
+def _fields(tokens: text_format.Tokenizer, closer: str) -> dict[str, Any]:
+    found: dict[str, list[Any]] = {}
+    bracketed = set()
+    while not (tokens.TryConsume(closer) if closer else tokens.AtEnd()):
+        name = tokens.ConsumeIdentifier()
+        values = found.setdefault(name, [])
+        tokens.TryConsume(":")
+        if tokens.TryConsume("["):
+            bracketed.add(name)
+            while not tokens.TryConsume("]"):
+                values.append(_value(tokens))
+                tokens.TryConsume(",")
+        else:
+            values.append(_value(tokens))
+        tokens.TryConsume(",") or tokens.TryConsume(";")
+    return {name: values if name in bracketed or len(values) > 1 else values[0] for name, values in found.items()}
+
+
+def _value(tokens: text_format.Tokenizer) -> Any:
+    for opener, closer in _CLOSERS.items():
+        if tokens.TryConsume(opener):
+            return _fields(tokens, closer)
+    if tokens.token.startswith(("'", '"')):
+        return tokens.ConsumeString()
+    for number in (tokens.ConsumeInteger, tokens.ConsumeFloat):
+        try:
+            return number()
+        except text_format.ParseError:
+            continue
+    word = tokens.ConsumeIdentifier()
+    return _TRUTHS.get(word, word)
