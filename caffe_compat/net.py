@@ -265,7 +265,7 @@ class Net(nn.Module):
         return {name: blobs[name] for name in wanted}, losses
 
     def _fusions_in(self, wanted: tuple[str, ...], with_losses: bool) -> dict[int, Step]:
-        """By a BatchNorm's place in the plan, the Scale after it that it can compute too: training is much faster so."""
+        """By a BatchNorm's place in the plan, the Scale after it that it can compute too, which speeds training."""
         key, plan = (wanted, with_losses), self.plan(wanted, with_losses)
         if key not in self._fusions:
             self._fusions[key] = {

@@ -167,6 +167,7 @@ class Accuracy(Layer):
 
     bottoms = (2, 2)
     tops = (1, 2)
+    share_of_absent_class = 0.0
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.accuracy_param
@@ -195,7 +196,8 @@ class Accuracy(Layer):
         if len(self.spec.top) == 1:
             return (overall,)
         members = counted & (classes == labels)
-        return overall, (right & members).sum(0) / members.sum(0).clamp(min=1)
+        sizes = members.sum(0)
+        return overall, torch.where(sizes > 0, (right & members).sum(0) / sizes, self.share_of_absent_class)
 
 
 @register_layer("LegacyAccuracy")
@@ -208,7 +210,9 @@ class LegacyAccuracy(Accuracy):
 
 @register_layer("SegNetAccuracy")
 class SegNetAccuracy(LegacyAccuracy):
-    """The SegNet fork gives the second top four axes."""
+    """The SegNet fork gives the second top four axes, and counts a class that does not occur as right."""
+
+    share_of_absent_class = 1.0
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         overall, *per_class = super().top_shapes(*bottoms)

@@ -29,7 +29,8 @@ _TYPES = {
     "window_data": (
         "WINDOW_DATA",
         "window_data_param",
-        f"source batchsize det_fg_threshold det_bg_threshold det_fg_fraction det_context_pad det_crop_mode {_TRANSFORM}",
+        f"source batchsize {_TRANSFORM} "
+        "det_fg_threshold det_bg_threshold det_fg_fraction det_context_pad det_crop_mode",
     ),
     "infogain_loss": ("INFOGAIN_LOSS", "infogain_loss_param", "source"),
 } | {
