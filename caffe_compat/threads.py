@@ -35,7 +35,7 @@ def in_threads(
             while pending and needed + sum(taken for _, taken in pending) > 1:
                 yield pending.popleft()[0].result()
             pending.append((pool.submit(work, item), needed))
-            if len(pending) > 2 * workers:
+            while pending and (len(pending) > 2 * workers or pending[0][0].done()):  # a live source must not lag
                 yield pending.popleft()[0].result()
         while pending:
             yield pending.popleft()[0].result()

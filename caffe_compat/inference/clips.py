@@ -28,7 +28,7 @@ VIDEO_FRAME_NUMBER = re.compile(r"_\d{6,}$")
 class Frame:
     """A picture that is read on first use and once, by whichever thread comes first."""
 
-    name: str  # its output's path without the suffix
+    name: str  # its output's path without the suffix; empty for an array
     origin: str  # for messages
     source: Path | Picture
     time: Fraction | None = None
@@ -67,11 +67,14 @@ class Clip:
 
     def frames(self) -> Iterator[Frame]:
         if not self.is_video:
-            return (Frame(name, str(path), path) for name, path in zip(self.names, self.files, strict=True))
+            return (Frame(self.frame_name(index), str(path), path) for index, path in enumerate(self.files))
         return (
-            Frame(f"{self.names[0]}_{index:06d}", f"{self.files[0]}, frame {index}", *frame)
+            Frame(self.frame_name(index), f"{self.files[0]}, frame {index}", *frame)
             for index, frame in enumerate(Video(self.files[0]))
         )
+
+    def frame_name(self, index: int) -> str:
+        return f"{self.names[0]}_{index:06d}" if self.is_video else self.names[index]
 
     def count(self) -> int | None:
         """The number of frames, if the header of a video tells."""
@@ -113,7 +116,7 @@ def _in_frame_order(files: list[Path]) -> list[Path]:
 
 
 def _found(argument: Path, output: Path | None) -> list[tuple[Path, Path]]:
-    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}  # unreadable, but never passed over in silence
     listed = partial(visible_files, suffixes=suffixes, recursive=True)
     if argument.is_dir():
         root, files = argument, listed(argument)
@@ -142,7 +145,7 @@ def _runs(files: list[tuple[Path, Path]]) -> list[list[tuple[Path, Path]]]:
     if len(files) == 2 and all(path.parent == root and not _is_video(path) for path, root in files):
         return [files]
     runs = groupby(files, key=lambda each: each[0] if _is_video(each[0]) else each[0].parent)
-    return [list(run)[: 1 if _is_video(key) and key.is_file() else None] for key, run in runs]
+    return [[next(run)] if _is_video(key) and key.is_file() else list(run) for key, run in runs]
 
 
 def _distinct_names(files: Sequence[tuple[Path, Path]]) -> Iterable[str]:

@@ -47,11 +47,9 @@ def segment(
         labels = segmenter.process(shot)
         return segmenter.picture(labels, shot.frame.image if overlay else None) if colored else labels
 
-    try:
-        job.run(_task(segmenter, compute, write_image if colored or job.suffix == ".npy" else write_labels))
-    finally:
-        if legend:
-            write_image(legend, segmenter.legend())
+    job.run(_task(segmenter, compute, write_image if colored or job.suffix == ".npy" else write_labels))
+    if legend:
+        write_image(legend, segmenter.legend())
 
 
 def flow(

@@ -58,6 +58,7 @@ class Job:
         self.suffix = self._suffix([*suffixes, *ENCODERS], format)
         self.is_video = self.suffix in ENCODERS
         self.clips = find_clips(inputs, self.output)
+        self.inputs = [path for clip in self.clips for path in clip.files]
         if fps is not None and not (self.is_video and 0.01 <= fps <= 1000 and not all(c.is_video for c in self.clips)):
             raise CaffeCompatError("--fps sets the rate, up to 1000, of a video that is written from pictures")
         self.rate = DEFAULT_RATE if fps is None else Fraction(fps).limit_denominator(1001)
@@ -90,7 +91,7 @@ class Job:
 
     def protect(self, target: Path) -> None:
         """Refuse a further output that is an input or one of the results."""
-        refuse_overwriting([target], [path for clip in self.clips for path in clip.files])
+        refuse_overwriting([target], self.inputs)
         if any(str(each.resolve()).casefold() == str(target.resolve()).casefold() for each in self._targets([])):
             raise CaffeCompatError(f"{target}: one of the results goes there; choose another name")
 
@@ -113,7 +114,7 @@ class Job:
             several = not self.is_video and (first.is_video or len(first.files) > 1 + task.neighbours)
             if several or len(self.clips) > 1:
                 raise CaffeCompatError(f"{self.output}: there are several results, so the output must be a folder")
-        inputs = [*(path for clip in self.clips for path in clip.files), *task.also_reads]
+        inputs = [*self.inputs, *task.also_reads]
         refuse_overwriting(self._targets(inputs), inputs)
 
     def _targets(self, inputs: Iterable[Path]) -> list[Path]:
@@ -166,10 +167,12 @@ class Job:
 
         for error in map(work, pending()) if self._is_single else overlapped(work, pending(), task.on_gpu):
             self._advance()
-            if error:
-                self._fail(error)
-            else:
+            if error is None:
                 self._written += 1
+            elif len(self.inputs) == 1:  # a video's other frames would fail alike
+                raise error
+            else:
+                self._fail(error)
 
     def _write_video(self, task: Task, clip: Clip, target: Path) -> None:
         def work(shot: Shot) -> tuple[Array | CaffeCompatError, Fraction | None, Fraction | None]:
@@ -193,17 +196,18 @@ class Job:
 
     @property
     def _is_single(self) -> bool:
-        return len(self.clips) == 1 and len(self.clips[0].files) == 1 and not self.clips[0].is_video
+        return len(self.inputs) == 1 and not self.clips[0].is_video
 
     def _fail(self, error: CaffeCompatError) -> None:
-        if len(self.clips) == 1 and len(self.clips[0].files) == 1:
-            raise error
-        logger.warning("skipped %s", error)
+        if len(self.inputs) > 1:
+            logger.warning("skipped %s", error)
         self._failures.append(CaffeCompatError(str(error)))  # without the traceback, which holds the frames
 
     def _report(self) -> None:
         done = f"{self._written} file{'s' * (self._written != 1)} to {self.output}"
         done += f" ({self._skipped} already there)" if self._skipped else ""
+        if self._failures and len(self.inputs) == 1:
+            raise self._failures[0]
         if self._failures:
             raise CaffeCompatError(f"{len(self._failures)} of the inputs could not be done; wrote {done}")
         logger.info("Wrote %s", self.output if self.is_one_file and self._written else done)

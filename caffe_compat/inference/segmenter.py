@@ -40,7 +40,7 @@ class Segmenter(FrameModel):
         classes: PathLike | None = None,
         **options: Any,
     ) -> None:
-        listed = None if classes is None else _read_classes(classes)
+        listed = None if classes is None else read_classes(classes)
         super().__init__(model, weights, device, precision, **options)
         names, colors = listed or (self.network.info.class_name, self.network.info.class_color)
         channels = self.network.engine.signature.outputs[self.network.output][1:2]
@@ -78,12 +78,12 @@ class Segmenter(FrameModel):
         values = scores[0]
         if self.network.gives_logits:
             return (resize(values, height, width) > 0).astype(np.int32)
-        labels = np.rint(values)
-        if values.min() < 0 or values.max() >= MAX_CLASSES or (values.max() > 1 and (labels != values).any()):
+        whole = np.rint(values)
+        if values.min() < 0 or values.max() >= MAX_CLASSES or (values.max() > 1 and (whole != values).any()):
             raise UnsuitableModel(
                 f"{self.network.origin}: {self.network.output!r} holds no scores, class numbers or probabilities"
             )
-        labels = cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
+        labels = cv2.resize(whole, (width, height), interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
         self._colors_for(labels)
         return labels
 
@@ -98,7 +98,7 @@ def _best_class(scores: Array, height: int, width: int) -> Labels:
     return labels
 
 
-def _read_classes(path: PathLike) -> tuple[Sequence[str], Sequence[str]]:
+def read_classes(path: PathLike) -> tuple[Sequence[str], Sequence[str]]:
     lines = [line.strip() for line in read_text(path, 1 << 20).split("\n") if line.strip()]
     if not lines:
         raise CaffeCompatError(f"{path}: expected a line for each class")

@@ -63,7 +63,7 @@ def warp(target: Array, flow: Flow) -> Array:
     """`target` pulled back along the flow: result(p) = target(p + flow(p)), bilinear, with the border repeated."""
     places = _pixel_grid(*flow.shape[:2]) + flow
     cv2.patchNaNs(places, 0)
-    return cv2.remap(target, places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload,no-any-return]
+    return cv2.remap(target, places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
 
 def flow_gradient(flow: Flow) -> Map:
@@ -74,7 +74,7 @@ def flow_gradient(flow: Flow) -> Map:
     down[[0, -1]] *= 2
     squares = np.square(across, out=across)
     squares += np.square(down, out=down)
-    return np.sqrt(squares[..., 0] + squares[..., 1], dtype=np.float32)
+    return _root_of_sum(squares)
 
 
 def warping_error(image: Picture, warped: Picture) -> Map:
@@ -90,8 +90,12 @@ def consistency_error(flow: Flow, reverse_flow: Flow) -> Map:
 
 
 def flow_length(flow: Flow) -> Map:
-    squares = np.square(flow)
-    return np.sqrt(squares[..., 0] + squares[..., 1], dtype=np.float32)
+    return _root_of_sum(np.square(flow))
+
+
+def _root_of_sum(squares: Array) -> Map:
+    lengths: Map = np.sqrt(squares[..., 0] + squares[..., 1])  # far quicker than summing over so short an axis
+    return lengths
 
 
 @lru_cache(maxsize=2)

@@ -99,6 +99,8 @@ def _read_kitti(path: PathLike) -> Flow:
     stored = cv2.imdecode(np.frombuffer(read_bytes(path), np.uint8), cv2.IMREAD_UNCHANGED)
     if stored is None or stored.dtype != np.uint16 or stored.shape[2:] != (3,):
         raise CaffeCompatError(f"{path}: not flow in KITTI's format, which is a PNG of three 16-bit channels")
-    flow: Flow = (stored[..., :0:-1].astype(np.float32) - _KITTI_ZERO) / _KITTI_STEPS
+    flow = np.ascontiguousarray(stored[..., :0:-1], np.float32)
+    flow -= _KITTI_ZERO
+    flow /= _KITTI_STEPS
     flow[stored[..., 0] == 0] = np.nan
     return flow

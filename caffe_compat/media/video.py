@@ -1,6 +1,6 @@
 """Video in and out, a frame at a time, through PyAV. It is imported only when a video is opened."""
 
-import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -14,8 +14,6 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, atomic_path
 from caffe_compat.media import Array, Picture
 from caffe_compat.media.images import resize
-
-logger = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = frozenset(
     [
@@ -43,6 +41,7 @@ ENCODERS = {
     ".webm": ("libvpx-vp9", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6"}),
 }
 DEFAULT_RATE = Fraction(25)
+_MILLISECOND = Fraction(1, 1000)
 _SMPTE_170M, _LIMITED_RANGE = 6, 1  # FFmpeg's codes for the matrix and range with which PyAV turns RGB into YUV
 
 
@@ -67,26 +66,49 @@ class Video:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         with self._stream() as stream:
-            self.timing = Timing(Fraction(stream.guessed_rate or stream.average_rate or DEFAULT_RATE), stream.time_base)
+            rate, tick = Fraction(stream.average_rate or stream.guessed_rate or DEFAULT_RATE), stream.time_base
             self.length: int | None = stream.frames or None  # as the header claims; many containers do not say
+        # Matroska rounds times to milliseconds. A finer clock lets a steady rate be steady again.
+        self._rounded = tick == _MILLISECOND and rate.numerator <= 120_000
+        self.timing = Timing(rate, Fraction(1, math.lcm(1000, rate.numerator)) if self._rounded else tick)
 
     def __iter__(self) -> Iterator[VideoFrame]:
         usual = 1 / self.timing.rate
-        start = last = size = None
+        start, last, count = Fraction(0), None, 0
         with self._stream() as stream:
             stream.thread_type = "AUTO"
             for frame in stream.container.decode(stream):
-                stamp = None if frame.pts is None else frame.pts * stream.time_base
-                start = stamp if start is None else start
-                time = Fraction(0) if last is None else last + usual
-                if stamp is not None and last is not None and stamp - start > last:
-                    time = stamp - start
+                count += 1
                 image = _as_shown(frame, stream.sample_aspect_ratio)
-                size = size or image.shape[:2]  # a stream may change its size midway; players keep their window
-                yield VideoFrame(resize(image, *size), time, frame.duration * stream.time_base or usual)
-                last = time
-        if last is None:
-            raise CaffeCompatError(f"{self.path}: this video has no frame that can be decoded")
+                duration = self._steadied(frame.duration * stream.time_base) or usual
+                if last is None:
+                    start, last = (frame.pts or 0) * stream.time_base, VideoFrame(image, Fraction(0), duration)
+                else:
+                    time = self._steadied((frame.pts or 0) * stream.time_base - start)
+                    image = resize(
+                        image, *last.image.shape[:2]
+                    )  # a stream may change its size; a player's window stays
+                    last = VideoFrame(image, time if time > last.time else last.time + usual, duration)
+                yield last
+            if last is None:
+                raise CaffeCompatError(f"{self.path}: this video has no frame that can be decoded")
+            self._check_whole(stream, count, max(start, Fraction(0)) + last.time + last.duration)
+
+    def _steadied(self, seconds: Fraction) -> Fraction:
+        on_the_beat = round(seconds * self.timing.rate) / self.timing.rate
+        return on_the_beat if self._rounded and abs(seconds - on_the_beat) < _MILLISECOND else seconds
+
+    def _check_whole(self, stream: Any, count: int, end: Fraction) -> None:
+        """FFmpeg reads a cut file to its last frame without complaint. Edit lists make a count alone unreliable."""
+        container = stream.container
+        if count < stream.frames and stream.duration:
+            claimed, slack = stream.duration * stream.time_base, 2 / self.timing.rate
+        elif "matroska" in container.format.name and len(container.streams) == 1 and container.duration:
+            claimed, slack = Fraction(container.duration, 1_000_000), max(Fraction(1), end / 10)
+        else:
+            return
+        if end < claimed - slack:
+            raise CaffeCompatError(f"{self.path}: cut short: it ends at {float(end):.1f} s of {float(claimed):.1f} s")
 
     @contextmanager
     def _stream(self) -> Iterator[Any]:
@@ -166,8 +188,8 @@ class _Encoder:
                 f"{self.stream.width}x{self.stream.height}; write to a folder instead"
             )
         time, duration = self.next_time if time is None else time, duration or 1 / self.rate
-        image = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if image.ndim == 2 else np.ascontiguousarray(image)
-        frame = av.VideoFrame.from_ndarray(image, format="rgb24")
+        rgb = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if image.ndim == 2 else image
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb, np.uint8), format="rgb24")
         frame.pts = self.last_stamp = max(round(time / self.tick), self.last_stamp + 1)
         frame.time_base = self.tick
         self.durations[self.last_stamp] = max(1, round(duration / self.tick))

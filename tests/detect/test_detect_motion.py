@@ -93,7 +93,7 @@ def test_the_flow_command_writes_what_detect_reads(cli, frames, written, tmp_pat
 def test_flow_as_colour_and_for_kitti(cli, frames):
     pair = frames / "frame1.png", frames / "frame2.png"
     assert cli("flow", *pair, "-o", "color.png", "--max-flow", 4).status == 0
-    np.testing.assert_allclose(np.array(Image.open("color.png"))[32, 36], [255, 127, 127], atol=20)
+    np.testing.assert_allclose(np.array(Image.open("color.png"))[32, 36, :2], [255, 127], atol=10)
     assert cli("flow", *pair, "-o", "kitti.png", "--kitti").status == cli("flow", *pair, "-o", "a.flo").status == 0
     np.testing.assert_allclose(read_flow("kitti.png"), read_flow("a.flo"), atol=1 / 128)
 

@@ -140,8 +140,13 @@ def test_waiting_requests_of_one_size_share_a_run():
 
 def test_large_items_wait_for_their_share_of_memory():
     drawn = []
-    results = in_threads(abs, (drawn.append(item) or item for item in range(20)), workers=4, share=lambda item: 0.4)
-    assert [len(drawn) - result for result in results][:18] == [3] * 18
+
+    def slowly(item):
+        time.sleep(0.002)
+        return item
+
+    results = in_threads(slowly, (drawn.append(item) or item for item in range(20)), workers=4, share=lambda item: 0.4)
+    assert max(len(drawn) - result for result in results) <= 3
 
 
 def test_a_stream_reads_only_a_little_ahead_and_copies_a_reused_buffer(green):

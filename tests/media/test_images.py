@@ -33,7 +33,7 @@ def test_lossless_formats_come_back_unchanged(tmp_path, name):
 
 
 def test_every_colour_mode_becomes_rgb(tmp_path):
-    paletted = Image.fromarray(GREY, "P")
+    paletted = Image.fromarray(GREY.copy())
     colors = np.random.default_rng(1).integers(0, 256, (256, 3), np.uint8)
     paletted.putpalette(colors.tobytes())
     cases = {
@@ -86,7 +86,7 @@ def test_maps_and_labels_keep_their_depth(tmp_path):
     for name, labels in (("a.png", [[0, 11]]), ("b.png", [[3, 300]]), ("c.npy", [[-1, 70000]])):
         write_labels(tmp_path / name, np.array(labels))
         assert read_labels(tmp_path / name).tolist() == labels
-    paletted = Image.fromarray(GREY, "P")
+    paletted = Image.fromarray(GREY.copy())
     paletted.putpalette(bytes(range(256))[::-1] * 3)
     paletted.save(tmp_path / "p.png")
     assert np.array_equal(read_labels(tmp_path / "p.png"), GREY)

@@ -86,3 +86,22 @@ def test_a_file_that_is_no_video_is_named(tmp_path, content):
     (tmp_path / "a.mp4").write_bytes(content)
     with pytest.raises(CaffeCompatError, match=r"a\.mp4: cannot read this video"):
         list(Video(tmp_path / "a.mp4"))
+
+
+@pytest.mark.parametrize("name", ["car-detection.mp4", "asl_gestures/walk.mkv"])
+def test_a_cut_video_says_so(shared, tmp_path, name):
+    whole = shared / "data/clips" / name
+    (tmp_path / whole.name).write_bytes(whole.read_bytes()[: whole.stat().st_size // 8])
+    with pytest.raises(CaffeCompatError, match=r"cut short|cannot read"):
+        list(Video(tmp_path / whole.name))
+
+
+def test_matroskas_rounded_times_give_a_steady_rate_again(tmp_path):
+    with write_video(tmp_path / "a.mkv", Timing(Fraction(30))) as add:
+        for _ in range(8):
+            add(quarters())
+    video = Video(tmp_path / "a.mkv")
+    with write_video(tmp_path / "a.mp4", video.timing) as add:
+        for frame in video:
+            add(*frame)
+    assert Video(tmp_path / "a.mp4").timing.rate == 30
