@@ -1,0 +1,136 @@
+"""Which axes of its inputs a graph lets vary. No layer declares that, so other sizes are simply tried."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.rewrites.graph import Graph
+from caffe_compat.schema.signature import Shape
+
+Shapes = dict[str, Shape]
+# Axes of inputs, as (input, axis), that can only change together.
+Group = tuple[tuple[str, int], ...]
+
+# Small pictures, for checks. Odd sizes come first; many networks take only multiples of a power of two.
+_SMALL_SIZES = ((37, 53), (50, 35), (64, 96), (96, 64), (131, 157), (128, 192), (192, 128))
+
+
+@dataclass(frozen=True)
+class Freedom:
+    graph: Graph
+    groups: tuple[Group, ...]
+    # Every value's shape: as declared, and then at each other size that worked.
+    trials: tuple[Shapes, ...]
+    # Input shapes that differ from the declared ones on as many free axes as can be.
+    other: Shapes
+
+    @property
+    def free_axes(self) -> dict[str, tuple[int, ...]]:
+        return {name: self.varying(name) for name in self.graph.inputs}
+
+    def of(self, graph: Graph) -> "Freedom":
+        """The same for a rewritten form of the graph, whose values have other names."""
+
+        def fitted(shapes: Shapes) -> Shapes:
+            """A rewrite may change an input's channels."""
+            return {
+                name: tuple(
+                    size if axis in self.varying(name) else declared[axis] for axis, size in enumerate(shapes[name])
+                )
+                for name, declared in graph.inputs.items()
+            }
+
+        return Freedom(
+            graph, self.groups, tuple(graph.shapes(fitted(each)) for each in self.trials), fitted(self.other)
+        )
+
+    def varying(self, value: str) -> tuple[int, ...]:
+        sizes = zip(*(trial[value] for trial in self.trials), strict=True)
+        return tuple(axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1)
+
+    def dimensions(self, value: str) -> list[int | str]:
+        """Each axis's size, or a name if it varies. Axes that are always equal share the name."""
+        rank = len(self.trials[0][value])
+        return [self._dimension(value, axis) for axis in range(rank)]
+
+    def _dimension(self, value: str, axis: int) -> int | str:
+        def history(name: str, index: int) -> list[int]:
+            return [trial[name][index] for trial in self.trials]
+
+        sizes = history(value, axis)
+        if len(set(sizes)) == 1:
+            return sizes[0]
+        inputs = ((name, index) for name, shape in self.graph.inputs.items() for index in range(len(shape)))
+        name, index = next((each for each in inputs if history(*each) == sizes), (value, axis))
+        letter = "NCHW"[index] if len(self.trials[0][name]) == 4 or index == 0 else f"D{index}"
+        return letter if name == next(iter(self.graph.inputs)) else f"{name.partition('~')[0]}_{letter}"
+
+    def picture_sized(self, size: tuple[int, int], batch: int = 1) -> Shapes:
+        """Input shapes for a picture of that size, on the axes that are free. The graph may still refuse them."""
+        shapes = self.graph.inputs
+        for group in self.groups:
+            name, axis = group[0]
+            if axis == 0 or (axis >= 2 and len(shapes[name]) == 4):
+                shapes = _with_size(shapes, group, size[axis - 2] if axis else batch)
+        return shapes
+
+    def check_shapes(self) -> list[Shapes]:
+        """Two different sets of input shapes that the graph takes, as small as may be; one if nothing is free."""
+        found: list[Shapes] = []
+        for shapes in self._candidates(found):
+            if shapes not in found and _tried(self.graph, shapes) is not None:
+                found.append(shapes)
+                if len(found) == 2:
+                    break
+        return found
+
+    def _candidates(self, found: list[Shapes]) -> Iterator[Shapes]:
+        for size in _SMALL_SIZES:
+            yield self.picture_sized(size, batch=1 + len(found))
+        for shapes in (self.graph.inputs, self.other):
+            for group in self.groups:
+                if group[0][1] == 0:
+                    yield _with_size(shapes, group, 1 + len(found))
+            yield shapes
+
+
+def find_freedom(graph: Graph, fixed: Collection[str] = ()) -> Freedom:
+    """The inputs named in `fixed` keep their declared shapes."""
+    declared = graph.inputs
+    axes = [(name, axis) for name, shape in declared.items() if name not in fixed for axis in range(len(shape))]
+    groups: list[Group] = []
+    trials, other = [graph.shapes()], declared
+    for name, axis in axes:
+        if any((name, axis) in group for group in groups):
+            continue
+        size = declared[name][axis]
+        sizes = [each for each in dict.fromkeys((2 * size, size + 1, size - 1, size + 64, size + 1024)) if each > 0]
+        fellows = [(each, at) for each, at in axes if at == axis]
+        alike = [(each, at) for each, at in fellows if len(declared[each]) == len(declared[name])]
+        for group in dict.fromkeys(map(tuple, ([(name, axis)], alike, fellows))):
+            if group[0] != (name, axis):
+                continue
+            worked = [found for each in sizes if (found := _tried(graph, _with_size(declared, group, each)))]
+            if worked:
+                groups.append(group)
+                trials += worked
+                changed = _with_size(other, group, worked[0][name][axis])
+                other = changed if _tried(graph, changed) else other
+                break
+    return Freedom(graph, tuple(groups), tuple(trials), other)
+
+
+def _with_size(shapes: Shapes, group: Group, size: int) -> Shapes:
+    """The group's first axis gets `size`, and the others keep their proportion to it."""
+    first, changed = shapes[group[0][0]][group[0][1]], dict(shapes)
+    for name, axis in group:
+        shape = shapes[name]
+        changed[name] = (*shape[:axis], max(shape[axis] * size // max(first, 1), 1), *shape[axis + 1 :])
+    return changed
+
+
+def _tried(graph: Graph, inputs: Shapes) -> Shapes | None:
+    try:
+        return graph.shapes(inputs)
+    except CaffeCompatError:
+        return None

@@ -1,0 +1,40 @@
+"""Replace a Deconvolution that only enlarges with the enlarging itself, which is several times faster."""
+
+import numpy as np
+
+from caffe_compat.rewrites.graph import Editor, Graph, Node
+from caffe_compat.rewrites.ops import Affine, Deconv, Enlarge, Floats, Sliding, Trim
+
+
+def enlarge_bilinear(graph: Graph) -> Graph:
+    """The weights decide, not the filler: each channel must reach only itself, through a multiple of the tent kernel.
+
+    A Deconv that training has moved away from that is left alone.
+    """
+    return graph.rewritten(_rule)
+
+
+def _rule(node: Node, editor: Editor) -> str | None:
+    op = node.op
+    gains = _gains(op) if isinstance(op, Deconv) else None
+    if gains is None or not isinstance(op, Deconv):
+        return None
+    (value,), factor = node.inputs, op.window.stride[0]
+    if (gains != 1).any():
+        value = editor.add(Affine(gains, np.zeros_like(gains)), value)
+    surplus = ((factor + 1) // 2,) * 2
+    value = editor.add(Trim(surplus, surplus), editor.add(Enlarge(factor), value))
+    return editor.add(Affine(np.ones_like(gains), op.bias), value) if op.bias.any() else value
+
+
+def _gains(op: Deconv) -> Floats | None:
+    """Each channel's multiple of the tent kernel, if the weights are no more than that."""
+    factor, (channels, per_group) = op.window.stride[0], op.weight.shape[:2]
+    size = 2 * factor - factor % 2
+    if factor == 1 or op.window != Sliding((size, size), (factor, factor)) or len(op.bias) != channels:
+        return None
+    own = op.weight[np.arange(channels), np.arange(channels) % per_group]
+    taps = 1 - np.abs(np.arange(size) - (size - 1) / 2) / factor
+    gains: Floats = (own.sum((1, 2), np.float64) / factor**2).astype(np.float32)
+    is_tent = np.allclose(own, gains[:, None, None] * np.outer(taps, taps), rtol=1e-6, atol=0)
+    return gains if is_tent and np.count_nonzero(own) == np.count_nonzero(op.weight) else None

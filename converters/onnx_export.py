@@ -1,0 +1,168 @@
+"""Writing a network as one ONNX file, which is checked before it is kept."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from caffe_compat.converters.calibration import Calibration, Deviation
+from caffe_compat.converters.onnx_checking import Runner, require_equal, run_net, trial
+from caffe_compat.converters.onnx_int8 import quantised
+from caffe_compat.converters.onnx_metadata import Metadata
+from caffe_compat.converters.onnx_model import DEFAULT_OPSET, OLDEST_OPSET, build_model
+from caffe_compat.converters.onnx_preprocessing import BuiltIn
+from caffe_compat.converters.onnx_session import runtime
+from caffe_compat.converters.onnx_tracing import NotExportable
+from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.files import PathLike, write_bytes
+from caffe_compat.layers.base import show_shape
+from caffe_compat.net import Net
+from caffe_compat.rewrites.analysis import Analysis, analyse
+from caffe_compat.rewrites.pipeline import optimised
+from caffe_compat.schema.messages import Message, copied
+from caffe_compat.schema.signature import Blobs, Shape
+from caffe_compat.schema.usage import complete_model_info
+
+Numbers = Literal["fp32", "fp16", "int8"]
+
+
+@dataclass(frozen=True)
+class Export:
+    content: bytes
+    # Each axis's size, or its name if it is free.
+    inputs: dict[str, list[int | str]]
+    outputs: dict[str, list[int | str]]
+    numbers: Numbers
+    # The first input's shapes in the check, and the largest difference from the network that it found.
+    checked: list[Shape]
+    largest_error: float
+    # For int8: how far it is from the network on a picture that it was not calibrated on.
+    deviation: Deviation | None = None
+
+    def __str__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name} ({', '.join(map(str, axes))})" for name, axes in blobs.items())
+            for blobs in (self.inputs, self.outputs)
+        )
+        sizes = f" at {' and '.join(map(show_shape, self.checked))}" if self.checked else ""
+        int8 = f"; int8 differs by {self.deviation} on a sample picture" if self.deviation else ""
+        check = f"Checked in ONNX Runtime{sizes}: largest difference {self.largest_error:.1e}{int8}"
+        return f"{self.numbers}, {inputs} -> {outputs}. {check}"
+
+
+def export_onnx(
+    net: Net,
+    path: PathLike,
+    outputs: Sequence[str] | None = None,
+    *,
+    fixed: Collection[str] = (),
+    opset: int | None = None,
+    dtype: str = "fp32",
+    model_info: Message | None = None,
+    preprocess: bool = False,
+    precision: str = "exact",
+    calibration: Calibration | None = None,
+) -> Export:
+    """Write the blobs `outputs`: by default all of the network's, or with `preprocess` the one that `detect` shows.
+
+    Every axis that the network lets vary is free, except on the inputs in `fixed`. `model_info` replaces the
+    network's own. `preprocess` makes picture inputs uint8 RGB (N, H, W, 3). The precision "fast" is int8, which needs
+    a `calibration`, unless `dtype` is "fp16".
+    """
+    if dtype not in ("fp32", "fp16") or precision not in ("exact", "fast"):
+        raise CaffeCompatError(f"dtype is fp32 or fp16 and precision is exact or fast, not {dtype!r} and {precision!r}")
+    opset, newest = DEFAULT_OPSET if opset is None else opset, onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opset <= newest:
+        raise CaffeCompatError(f"the opset must be from {OLDEST_OPSET} to {newest}, not {opset}")
+    runtime("Checking an export")
+    specs = [step.layer.spec for step in net.steps]
+    info = complete_model_info(net.definition, specs, net.inputs) if model_info is None else copied(model_info)
+    analysis = analyse(net, outputs or ([info.output] if preprocess else net.outputs), fixed)
+    numbers: Numbers = "fp16" if dtype == "fp16" else "int8" if precision == "fast" else "fp32"
+    export = convert(net, analysis, info, opset, numbers, preprocess, calibration)
+    write_bytes(path, export.content)
+    return export
+
+
+def convert(
+    net: Net,
+    analysis: Analysis,
+    info: Message,
+    opset: int = DEFAULT_OPSET,
+    numbers: Numbers = "fp32",
+    preprocess: bool = False,
+    calibration: Calibration | None = None,
+) -> Export:
+    """The checked model. It raises NotExportable if the network would have to run on torch instead."""
+    names = list(analysis.graph.outputs)
+    trials = [trial(net, shapes, names, info) for shapes in analysis.freedom.check_shapes()]
+    samples = calibration.samples(analysis.signature) if calibration and numbers == "int8" else []
+    with located(net.definition.origin):
+        if not names:
+            raise CaffeCompatError("no layer makes an output")
+        built_in = BuiltIn.plan(info, analysis.graph) if preprocess else BuiltIn({})
+        graph = optimised(built_in.added_to(analysis.graph), portable=True)
+        floats = "fp16" if numbers == "fp16" else "fp32"
+        model = build_model(graph, analysis.freedom, opset, np.dtype(floats.replace("fp", "float")), built_in.colours)
+        runner, largest = Runner(model.SerializeToString()), 0.0
+        for inputs, results in trials:
+            for_file, for_net = built_in.both_forms(inputs)
+            results = run_net(net, for_net, names) if preprocess else results
+            for name, found, result in zip(names, runner(for_file), results, strict=True):
+                error = require_equal(name, found, built_in.finished(name, result), floats, bool(graph.opaque))
+                largest = max(largest, error)
+
+        deviation = None
+        if numbers == "int8":
+            if not samples:
+                raise CaffeCompatError("int8 needs sample inputs: pass a calibration")
+            *feeds, unseen = (built_in.both_forms(_batched(each, analysis))[0] for each in samples)
+            model = quantised(model, feeds)
+            deviation = Deviation.between(Runner(model.SerializeToString())(unseen), runner(unseen))
+            if not deviation.tolerable:
+                raise NotExportable(f"in int8 its results differ by {deviation}, which is too much; use fp32 or fp16")
+
+    outline = copied(analysis.signature.net)
+    outline.model_info.CopyFrom(_for_file(built_in.remaining(info), graph.inputs, names))
+    for layer in outline.layer:
+        layer.ClearField("transform_param")  # model_info has taken it in
+    signature = replace(analysis.signature, inputs=graph.inputs, net=outline)
+    onnx.helper.set_model_props(model, Metadata(signature, analysis.locality, numbers).entries())
+    model.graph.name = outline.name or model.graph.name
+    inputs_and_outputs = (
+        {each.name: [axis.dim_param or axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in ends}
+        for ends in (model.graph.input, model.graph.output)
+    )
+    checked = [next(iter(inputs.values())).shape for inputs, _ in trials if inputs]
+    return Export(
+        model.SerializeToString(),
+        next(inputs_and_outputs),
+        next(inputs_and_outputs),
+        numbers,
+        checked,
+        largest,
+        deviation,
+    )
+
+
+def _batched(sample: Blobs, analysis: Analysis) -> Blobs:
+    """A batch of one, repeated if the batch size is fixed."""
+    signature = analysis.signature
+    return {
+        name: np.repeat(sample[name], 1 if 0 in signature.free_axes[name] else shape[0], axis=0).astype(np.float32)
+        for name, shape in signature.inputs.items()
+    }
+
+
+def _for_file(info: Message, inputs: Collection[str], outputs: Sequence[str]) -> Message:
+    """`info`, changed to speak only of what the file has."""
+    kept = [copied(each) for each in info.input if each.name in inputs]
+    for field in ("input", "download"):
+        info.ClearField(field)
+    info.input.extend(kept)
+    if info.output not in outputs:
+        info.output = outputs[-1]
+        info.ClearField("logits")
+    return info

@@ -1,0 +1,61 @@
+"""An ONNX model with its heavy convolutions in int8, by ONNX Runtime's static quantiser."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+
+from caffe_compat.converters.onnx_session import runtime, runtime_errors
+from caffe_compat.converters.onnx_tracing import quiet
+from caffe_compat.schema.signature import Blobs
+
+# A convolution with fewer outputs is a head: cheap, and its errors would reach the result undiluted.
+_FEWEST_OUTPUTS = 8
+# These follow in int8 where all that they read is int8 already, so that blobs stay small between convolutions.
+_FOLLOWERS = ("Relu", "MaxPool", "Add", "Concat")
+
+
+class _Samples:
+    def __init__(self, samples: Sequence[Blobs]) -> None:
+        self._waiting = iter(samples)
+
+    def get_next(self) -> Blobs | None:
+        return next(self._waiting, None)
+
+
+def quantised(model: onnx.ModelProto, samples: Sequence[Blobs]) -> onnx.ModelProto:
+    """Activations are unsigned 8-bit over the range that `samples` reach, and weights are scaled for each channel.
+
+    Weights use seven bits. With eight, processors without VNNI overflow as they add two products in 16 bits.
+    """
+    runtime("int8")
+    from onnxruntime import quantization
+
+    shapes = {constant.name: constant.dims for constant in model.graph.initializer}
+    chosen: dict[str, str] = {}
+    for node in model.graph.node:
+        heavy = node.op_type == "Conv" and shapes.get(node.input[1], [0])[0] >= _FEWEST_OUTPUTS
+        if heavy or (node.op_type in _FOLLOWERS and chosen.keys() >= set(node.input)):
+            chosen[node.output[0]] = node.name
+    if not chosen:
+        return model
+    with tempfile.TemporaryDirectory() as folder, quiet(), runtime_errors("it cannot be converted to int8"):
+        source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        quantization.quantize_static(
+            source,
+            target,
+            _Samples(samples),
+            op_types_to_quantize=["Conv", *_FOLLOWERS],
+            nodes_to_quantize=list(chosen.values()),
+            per_channel=True,
+            reduce_range=True,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+        result = onnx.load(target)
+    # It declares every domain that it knows, which other runtimes refuse.
+    result.ClearField("opset_import")
+    result.opset_import.extend(model.opset_import)
+    return result
