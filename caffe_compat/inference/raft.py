@@ -23,7 +23,12 @@ class Raft:
     """`size` is "large" or "small". Without `weights`, a torchvision state dict, torchvision downloads its own."""
 
     def __init__(self, size: str, weights: Path | None, device: str | None, fast: bool = False) -> None:
-        models = import_extra("torchvision.models.optical_flow", "raft", "RAFT")
+        try:
+            models = import_extra("torchvision.models.optical_flow", "raft", "RAFT")
+        except RuntimeError as error:
+            raise CaffeCompatError(
+                f"torchvision does not fit this build of torch ({error}); install the two together"
+            ) from error
         build = getattr(models, f"raft_{size}")
         if weights is None:
             # Trained on FlyingChairs and FlyingThings3D. The large default has also seen Sintel and KITTI.

@@ -13,7 +13,7 @@ from caffe_compat.media.images import to_bytes
 
 Color = tuple[int, int, int]
 
-OVERLAY_COLOR: Color = (255, 32, 32)
+OVERLAY_COLOR: Color = (0, 255, 32)  # photos seldom hold so pure a green
 
 
 def _color_wheel() -> Array:

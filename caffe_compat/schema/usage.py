@@ -21,7 +21,7 @@ def default_output(definition: Definition, layers: Sequence[Message]) -> str:
     if definition.proto.model_info.output:
         return str(definition.proto.model_info.output)
     for layer in reversed(layers):
-        judges = "Loss" in layer.type or layer.type in ("Accuracy", "FLOWriter", "HDF5Output")
+        judges = layer.type.endswith(("Loss", "Accuracy", "Writer", "HDF5Output"))
         if blobs := layer.bottom if judges else layer.top:
             return str(blobs[0])
     raise CaffeCompatError(f"{definition.origin}: no layer makes a blob")

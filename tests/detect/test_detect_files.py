@@ -126,7 +126,7 @@ def test_formats_inversion_and_overlay(detect, photos, noise):
     assert detect("a.png", "-o", "dark.tiff", "--invert").status == 0
     assert np.array_equal(Image.open("dark.tiff"), 255 - expected)
     assert detect("a.png", "-o", "over.png", "--overlay").status == 0
-    painted = noise() + expected[..., None] / 255 * (np.array([255, 32, 32]) - noise())
+    painted = noise() + expected[..., None] / 255 * (np.array([0, 255, 32]) - noise())
     np.testing.assert_allclose(Image.open("over.png"), painted, atol=1.5)
 
 

@@ -87,3 +87,14 @@ def test_three_edges_are_the_previous_this_and_the_next(cli, passing, green, fra
 def test_boundaries_for_a_model_without_that_input_are_refused(green):
     with pytest.raises(CaffeCompatError, match="0 inputs for boundary maps"):
         Segmenter(green, boundaries="flowmb")
+
+
+def test_a_segnet_fork_model_runs_as_it_is(shared):
+    folder = shared / "caffe/wild/manoj2312+deepLearning/Models"
+    recorded = np.load(folder / "Inference/test_weights.expected.npz")
+    picture = recorded["in/data"][0, ::-1].transpose(1, 2, 0).astype(np.uint8)
+    model = folder / "manoj_basic_inference.prototxt", folder / "Inference/test_weights.caffemodel"
+    np.testing.assert_allclose(Detector(*model, channel=1)(picture), recorded["out/prob"][0, 1], atol=1e-4)
+    segmenter = Segmenter(*model)
+    assert np.array_equal(segmenter(picture), recorded["out/prob"][0].argmax(0))
+    assert segmenter(picture[:37, :51]).shape == (37, 51)
