@@ -22,6 +22,8 @@ class Samples:
     shuffle = False
     # Up to this many samples are skipped at the start.
     random_skip = 0
+    # False if the samples may change between steps, so that they must be read when they are needed.
+    reads_ahead = True
 
     def __init__(self, layer: Message, net: Message) -> None:
         self.layer = layer

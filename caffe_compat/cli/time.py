@@ -1,0 +1,44 @@
+"""`caffe-compat time`."""
+
+from typing import Annotated
+
+import typer
+
+from caffe_compat.cli import options
+from caffe_compat.cli.terminal import print_table
+from caffe_compat.cli.training_options import Changes, Data, Gpu, Iterations, device_of
+
+
+def command(
+    model: options.Model,
+    weights: options.Weights = None,
+    iterations: Iterations = 50,
+    phase: Annotated[str, typer.Option("--phase", "-phase", help="TRAIN or TEST.")] = "TRAIN",
+    data: Data = None,
+    changes: Changes = None,
+    device: options.Device = None,
+    gpu: Gpu = None,
+    precision: options.Precision = "exact",
+    stages: options.Stages = None,
+    level: options.Level = None,
+    dialect: options.Dialect = None,
+    plugins: options.Plugins = None,
+    partial: options.Partial = False,
+) -> None:
+    """Time each layer's forward and backward pass, as training runs them."""
+    from caffe_compat.models import ModelSource
+    from caffe_compat.training.alone import open_fed_net
+    from caffe_compat.training.memory import keep_freed_memory
+    from caffe_compat.training.timing import time_layers
+
+    keep_freed_memory()
+    source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins, partial=partial)
+    fed = open_fed_net(source, phase, device_of(device, gpu), data, changes or (), needs_weights=False)
+    times = time_layers(fed, iterations, precision)
+    header = ("layer", "type", "forward ms", "backward ms")
+    print_table(
+        header, [(row.name, row.type, f"{row.forward:.3f}", f"{row.backward:.3f}") for row in times], header[2:]
+    )
+    forward, backward = sum(row.forward for row in times), sum(row.backward for row in times)
+    print(f"Average Forward pass: {forward:.3f} ms.\nAverage Backward pass: {backward:.3f} ms.")
+    print(f"Average Forward-Backward: {forward + backward:.3f} ms.")

@@ -1,0 +1,73 @@
+"""`caffe-compat train`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from caffe_compat.cli import options
+from caffe_compat.cli.training_options import Changes, Data, Gpu, device_of
+
+
+def command(
+    solver: Annotated[str, typer.Option("--solver", "-solver", help="A solver prototxt, or a built-in recipe's name.")],
+    weights: Annotated[
+        list[str] | None,
+        typer.Option("--weights", "-weights", help="Weights to start from. PREFIX=FILE prefixes their layer names."),
+    ] = None,
+    snapshot: Annotated[
+        Path | None, typer.Option("--snapshot", "-snapshot", help="A solverstate to go on from.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the latest snapshot, if there is one.")] = False,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="Replaces snapshot_prefix.")] = None,
+    iterations: Annotated[int | None, typer.Option("--iterations", "-iterations", help="Replaces max_iter.")] = None,
+    changes: Changes = None,
+    data: Data = None,
+    test_data: Annotated[str | None, typer.Option("--test-data", help="Where the test data layers read.")] = None,
+    freeze: Annotated[list[str] | None, typer.Option("--freeze", help="A pattern of layers to leave alone.")] = None,
+    partial: options.Partial = False,
+    widen: Annotated[bool, typer.Option("--widen", help="Let the first convolution gain input channels.")] = False,
+    widen_from: Annotated[
+        str | None,
+        typer.Option("--widen-from", help="As --widen, with the added channels' filters from these weights."),
+    ] = None,
+    precision: Annotated[
+        Literal["exact", "fast"] | None, typer.Option("--precision", help="fast computes in bf16. Default: exact.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option("--workers", min=0, help="Processes that read data.")] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log to PREFIX_tensorboard/.")] = False,
+    device: options.Device = None,
+    gpu: Gpu = None,
+    stages: options.Stages = None,
+    level: options.Level = None,
+    dialect: options.Dialect = None,
+    plugins: options.Plugins = None,
+) -> None:
+    """Train a network as a solver prototxt says. The result is PREFIX.caffemodel."""
+    from dataclasses import replace
+
+    from caffe_compat.cli.training_progress import progress_bar
+    from caffe_compat.converters.plugins import load_plugins
+    from caffe_compat.training.memory import keep_freed_memory
+    from caffe_compat.training.run import train
+    from caffe_compat.training.settings import overridden, read_settings
+
+    load_plugins(plugins or ())
+    settings = overridden(
+        read_settings(solver, changes or ()),
+        stages or (),
+        level,
+        freeze or (),
+        weights=weights or None,
+        snapshot_prefix=output and output.removesuffix(".caffemodel"),
+        max_iter=iterations,
+        precision=precision,
+        workers=workers,
+        tensorboard=tensorboard or None,
+    )
+    settings = replace(settings, dialect=dialect, device=device_of(device, gpu), partial=partial)
+    settings = replace(
+        settings, data=data or "", test_data=test_data or "", widen=widen_from or ("" if widen else None)
+    )
+    keep_freed_memory()
+    train(settings, snapshot, resume, progress_bar)

@@ -1,0 +1,181 @@
+"""The data layers that read pictures from a list: ImageData, HED's ImageLabelmapData and SegNet's DenseImageData."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from caffe_compat.data.augment import Augmenter, Draw
+from caffe_compat.data.lists import ListLine, read_list
+from caffe_compat.data.samples import Array, register_samples, spread
+from caffe_compat.data.transform import TransformedSamples
+from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.media import MAX_PIXELS
+from caffe_compat.media.images import read_image, read_labels, read_map
+from caffe_compat.schema.messages import Message
+from caffe_compat.threads import in_threads
+
+# This many samples are read in full before training. A fault in another is found when its turn comes.
+_CHECKED_SAMPLES = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    line: ListLine
+    image: Path
+    label: Path | float
+
+
+class _ListedImages(TransformedSamples):
+    block = "image_data_param"
+
+    def __init__(self, layer: Message, net: Message) -> None:
+        super().__init__(layer, net)
+        self.settings = settings = getattr(layer, self.block)
+        self.batch_size, self.shuffle, self.random_skip = settings.batch_size, settings.shuffle, settings.rand_skip
+        self.size = (settings.new_width, settings.new_height)
+        if any(self.size) != all(self.size):
+            raise CaffeCompatError("give both new_height and new_width, or neither")
+        if self.size[0] * self.size[1] > MAX_PIXELS:
+            raise CaffeCompatError(f"new_height by new_width is over the limit of {MAX_PIXELS:,} pixels")
+        if not settings.source or Path(settings.source).is_dir():
+            raise CaffeCompatError(
+                f"{self.block} needs a list file as its source; a data set's folder is read by a SceneData layer"
+            )
+        self.augmenter = Augmenter(layer.augment_param) if layer.HasField("augment_param") else None
+        self.entries = [self._entry(line) for line in read_list(settings.source)]
+
+    def _entry(self, line: ListLine) -> _Entry:
+        image, label = (line.file(field, self.settings.root_folder) for field in line.fields(2))
+        return _Entry(line, image, label)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def describe(self, index: int) -> str:
+        return f"{self.entries[index].image} ({self.entries[index].line.where})"
+
+    def _read(self, entry: _Entry) -> Array:
+        """(H, W, C), in BGR order or grey."""
+        with located(entry.line.where):
+            picture = read_image(entry.image)
+        return np.atleast_3d(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR if self.settings.is_color else cv2.COLOR_RGB2GRAY))
+
+    def _resized(self, array: Array, interpolation: int = cv2.INTER_LINEAR) -> Array:
+        if not all(self.size):
+            return array
+        return cv2.resize(array, self.size, interpolation=interpolation).reshape(*self.size[::-1], *array.shape[2:])
+
+
+@register_samples("ImageData")
+class ImageSamples(_ListedImages):
+    """Each line is a picture and a number."""
+
+    def _entry(self, line: ListLine) -> _Entry:
+        try:
+            name, label = line.text.rsplit(None, 1)
+            number = float(label)
+        except ValueError:
+            raise CaffeCompatError(f"{line.where}: expected a picture and then its label, a number") from None
+        if not np.isfinite(number):
+            raise CaffeCompatError(f"{line.where}: the label is {label}")
+        return _Entry(line, line.file(name.strip('"'), self.settings.root_folder), number)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sequence[Array]:
+        picture = self._resized(self._read(self.entries[index]))
+        if self.augmenter:
+            picture = self.augmenter.draw(rng, picture.shape).picture(picture)
+        picture, _ = self.transformed(picture.transpose(2, 0, 1), rng, index)
+        return picture, np.array(self.entries[index].label, np.float32)
+
+
+class _ListedPairs(_ListedImages):
+    """Each line is a picture and a label map of its size."""
+
+    def _read_label(self, path: Path) -> Array:
+        raise NotImplementedError
+
+    def _augmented(self, label: Array, draw: Draw) -> Array:
+        raise NotImplementedError
+
+    def _pair(self, index: int) -> tuple[Array, Array]:
+        entry = self.entries[index]
+        picture = self._read(entry)
+        with located(entry.line.where):
+            label = self._read_label(Path(str(entry.label)))
+            if label.shape != picture.shape[:2] and not all(self.size):
+                sizes = [f"{array.shape[1]}x{array.shape[0]}" for array in (picture, label)]
+                raise CaffeCompatError(
+                    f"sizes differ: {entry.image} is {sizes[0]}, but its label {entry.label} is {sizes[1]}; "
+                    "save the label at the picture's size"
+                )
+        return self._resized(picture), self._resized(label, cv2.INTER_NEAREST)
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sequence[Array]:
+        picture, label = self._pair(index)
+        if self.augmenter:
+            draw = self.augmenter.draw(rng, picture.shape)
+            picture, label = draw.picture(picture), self._augmented(label, draw)
+        picture, cut = self.transformed(picture.transpose(2, 0, 1), rng, index)
+        return picture, cut(label[None])
+
+    def _any_label(self, indices: Sequence[int]) -> list[bool]:
+        return list(in_threads(lambda index: bool(self._pair(index)[1].any()), indices))
+
+    def check(self) -> None:
+        marked = self._any_label(spread(len(self), _CHECKED_SAMPLES))
+        if not any(marked) and (len(marked) == len(self) or not any(self._any_label(range(len(self))))):
+            raise CaffeCompatError(f"{self.settings.source}: {self.all_zero}")
+
+    all_zero = "every label is 0 throughout, so there is nothing to learn; check the label files"
+
+
+@register_samples("ImageLabelmapData")
+class BoundarySamples(_ListedPairs):
+    """A label is its grey value over 255, rounded."""
+
+    all_zero = "no label has a positive pixel, so the loss would be 0. Boundaries must be white (128 or more) on black"
+
+    def _read_label(self, path: Path) -> Array:
+        values = read_map(path)
+        if 0 < values.max() < 1.5 / 255:
+            raise CaffeCompatError(
+                f"{path} holds labels 0 and 1, but this layer reads 0 and 255, so the loss would be 0; "
+                "multiply the labels by 255"
+            )
+        return np.asarray(values >= 0.5, np.uint8)
+
+    def _augmented(self, label: Array, draw: Draw) -> Array:
+        # The balanced loss skips every label but 0 and 1.
+        return np.where(draw.classes(np.zeros_like(label), 1), np.uint8(255), draw.lines(label))
+
+
+@register_samples("DenseImageData")
+class ClassMapSamples(_ListedPairs):
+    """A label is a class number."""
+
+    block = "dense_image_data_param"
+
+    def __init__(self, layer: Message, net: Message) -> None:
+        super().__init__(layer, net)
+        if self.settings.mean_file:
+            raise CaffeCompatError("mean_file belongs in transform_param")
+        self.mirror |= self.settings.mirror
+        if self.settings.crop_height or self.settings.crop_width:
+            self.crop, self.crops_at_random = (self.settings.crop_height, self.settings.crop_width), True
+        losses = (each.loss_param for each in net.layer if set(each.bottom) & set(layer.top[1:]))
+        self.ignored = next((loss.ignore_label for loss in losses if loss.HasField("ignore_label")), None)
+
+    def _read_label(self, path: Path) -> Array:
+        labels = read_labels(path)
+        if labels.max() > 65535:
+            raise CaffeCompatError(f"{path} is a colour picture; a label map holds class numbers as grey values")
+        return labels.astype(np.float32)
+
+    def _augmented(self, label: Array, draw: Draw) -> Array:
+        label = draw.classes(label, np.nan if self.ignored is None else self.ignored)
+        if np.isnan(label).any():
+            raise CaffeCompatError("augment_param leaves pixels without a label; give the loss an ignore_label")
+        return label

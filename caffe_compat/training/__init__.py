@@ -1,0 +1,1 @@
+"""Solvers, their schedules and snapshots, and runs of several stages or processes."""

@@ -1,0 +1,49 @@
+"""A network with its data but no solver, as `test` and `time` need it."""
+
+import logging
+from collections.abc import Sequence
+
+from caffe_compat.converters.fitting import apply_weights
+from caffe_compat.converters.formats import read_weights
+from caffe_compat.converters.plugins import load_plugins
+from caffe_compat.data.loader import Feed
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.models import ModelSource
+from caffe_compat.schema.definition import read_definition
+from caffe_compat.schema.messages import pb
+from caffe_compat.schema.state import net_state
+from caffe_compat.training import nets
+from caffe_compat.training.processes import training_device, worker_count
+
+logger = logging.getLogger(__name__)
+
+
+def open_fed_net(
+    source: ModelSource,
+    phase: str,
+    device: str | None = None,
+    data: str | None = None,
+    changes: Sequence[str] = (),
+    needs_weights: bool = True,
+) -> nets.FedNet:
+    """`data` moves the data layers, and each of `changes` is "LAYER.field=value"."""
+    if source.is_onnx:
+        raise CaffeCompatError(f"{source.path}: an ONNX file has no data or loss layers; this needs the prototxt")
+    load_plugins(source.plugins)
+    path = source.weights_file(download=needs_weights)
+    weights = None if path is None else read_weights(path)
+    definition = read_definition(source.path, source.dialect, weights.types.values() if weights else ())
+    state = net_state(definition.proto, phase, source.level, source.stages)
+    definition.proto.state.CopyFrom(state)
+    nets.apply_changes([definition], changes)
+    if data:
+        nets.relocate(nets.data_layers(definition), data)
+    chosen = training_device(defaults := pb.SolverParameter(), device)
+    fed = nets.build(definition, Feed(definition, state, chosen, workers=worker_count(defaults, chosen)))
+    if weights is None and needs_weights and fed.net.params and not source.random_weights:
+        raise CaffeCompatError(f"{source.path}: give its weights with -weights, or ask for --random-weights")
+    fed.net.fill(seed=0)
+    if weights is not None and (fit := apply_weights(fed.net, weights, source.partial)).problems:
+        logger.warning("%s: %s", weights.origin, fit)
+    nets.move(fed.net, chosen)
+    return fed

@@ -1,0 +1,106 @@
+"""Replaying whole iterations as CUDA graphs. Small networks otherwise spend their time in Python and in launches."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.net import Net
+
+logger = logging.getLogger(__name__)
+
+Batches = Sequence[Mapping[str, Tensor]]
+
+# The first lets libraries set themselves up, and the second shows whether anything waits for the device.
+EAGER_ITERATIONS = 2
+_MAX_GRAPHS = 4
+_MAX_SHAPES = 1000
+
+
+def can_replay(net: Net) -> bool:
+    """A replay skips all Python, which only our own layers are known not to need."""
+    layers = [step.layer for step in net.steps]
+    ours = all(type(layer).__module__.startswith("caffe_compat.layers.") for layer in layers)
+    return ours and not any(layer.spec.type in ("Python", "DummyData", "HDF5Output") for layer in layers)
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    inputs: Batches
+    output: Tensor
+
+
+class Replayer:
+    """Calls `iterate`, or replays it once the same shapes keep coming. Where recording fails, it goes on calling."""
+
+    def __init__(self, iterate: Callable[[Batches], Tensor], device: torch.device) -> None:
+        self.iterate, self.device = iterate, device
+        self.stream = torch.cuda.Stream(device)
+        self.recordings: dict[Hashable, _Recording] = {}
+        self.seen: Counter[Hashable] = Counter()
+        self.gave_up = False
+
+    def __call__(self, batches: Batches) -> Tensor:
+        shapes = tuple((name, blob.shape, blob.dtype) for batch in batches for name, blob in batch.items())
+        if shapes not in self.recordings:
+            if self.gave_up or len(self.recordings) >= _MAX_GRAPHS or len(self.seen) >= _MAX_SHAPES:
+                return self.iterate(batches)
+            self.seen[shapes] += 1
+            moved = [{name: blob.to(self.device, copy=True) for name, blob in batch.items()} for batch in batches]
+            if self.seen[shapes] <= EAGER_ITERATIONS:
+                return self._rehearse(moved, watched=self.seen[shapes] == EAGER_ITERATIONS)
+            if not self._record(shapes, moved):
+                return self.iterate(moved)
+        recording = self.recordings[shapes]
+        for inputs, batch in zip(recording.inputs, batches, strict=True):
+            for name, blob in batch.items():
+                inputs[name].copy_(blob, non_blocking=True)
+        recording.graph.replay()
+        return recording.output.clone()
+
+    def _rehearse(self, batches: Batches, watched: bool) -> Tensor:
+        """A real iteration, on the stream that will record."""
+        torch.cuda.synchronize(self.device)
+        with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(self.stream):
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn" if watched else "default")
+            try:
+                values = self.iterate(batches)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize(self.device)
+        for warning in caught:
+            if "called a synchronizing" in str(warning.message) and not self.gave_up:
+                self._give_up(f"{warning.filename}:{warning.lineno} waits for the GPU")
+        return values
+
+    def _record(self, shapes: Hashable, inputs: Batches) -> bool:
+        """Recording computes nothing, so a failure leaves the weights as they were."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        try:
+            # Other threads go on meanwhile: the loader's pins memory.
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                output = self.iterate(inputs)
+        except (RuntimeError, CaffeCompatError) as error:
+            torch.cuda.set_stream(stream)
+            self._give_up(str(error.__context__ or error).partition("\n")[0])
+            self._leave_capture()
+            return False
+        self.recordings[shapes] = _Recording(graph, inputs, output)
+        logger.info("Replaying iterations as a CUDA graph")
+        return True
+
+    def _leave_capture(self) -> None:
+        """A broken recording leaves torch's random generator in capture mode, until a sound one ends."""
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self.stream, capture_error_mode="thread_local"):
+            torch.zeros(1, device=self.device)
+
+    def _give_up(self, reason: str) -> None:
+        self.gave_up = True
+        logger.info("Training without a CUDA graph: %s", reason)

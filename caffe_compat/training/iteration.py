@@ -1,0 +1,112 @@
+"""One iteration's arithmetic: its forward and backward passes and the update."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.net import Net
+from caffe_compat.schema.messages import Message
+from caffe_compat.training.nets import FedNet, matching
+from caffe_compat.training.processes import Team
+from caffe_compat.training.updates import Updater
+
+
+def lower_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    """bf16 for the forward pass in `fast`, where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if precision != "fast" or not native:
+        return nullcontext()
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+@contextmanager
+def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
+    """In `exact`, a GPU computes in true float32 and in a fixed order, as far as cuDNN decides."""
+    exact = precision == "exact"
+    flags = torch.backends.cudnn.flags(enabled=True, deterministic=exact, allow_tf32=not exact)
+    with flags if device.type == "cuda" else nullcontext():
+        yield
+
+
+def channels_last(blobs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    layout = torch.channels_last
+    return {name: blob.contiguous(memory_format=layout) if blob.ndim == 4 else blob for name, blob in blobs.items()}
+
+
+def scalar_outputs(net: Net) -> list[str]:
+    """The outputs that are worth a place in a log, such as losses and accuracies."""
+    return [name for name in net.outputs if all(size == 1 for size in net.shapes[name])]
+
+
+def side_losses(net: Net, solver: Message) -> set[str]:
+    """The tops whose losses Graduated DSN fades out."""
+    if not solver.graduated_dsn:
+        return set()
+    tops = [top for step in net.steps for top, weight in zip(step.tops, step.loss_weights, strict=True) if weight]
+    side = matching(solver.side_loss, tops, "loss top") if solver.side_loss else set(tops[:-1])
+    if not side or side == set(tops):
+        raise CaffeCompatError(f"{net.definition.origin}: graduated_dsn needs side losses, and a loss that stays")
+    return side
+
+
+class _Forward(nn.Module):
+    """Inputs to the loss, as the one module that DistributedDataParallel wraps."""
+
+    def __init__(self, net: Net, solver: Message, device: torch.device) -> None:
+        super().__init__()
+        self.net, self.precision, self.device = net, solver.precision, device
+        self.side, self.side_weight = side_losses(net, solver), torch.ones((), device=device)
+        self.reported = scalar_outputs(net)
+        self.keep: tuple[str, ...] = ()
+        self.kept: dict[str, Tensor] = {}
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        with lower_precision(self.precision, self.device):
+            blobs, terms = self.net.run_with_losses(channels_last(inputs), dict.fromkeys((*self.reported, *self.keep)))
+        weighted = [term * self.side_weight if top in self.side else term for top, term in terms.items()]
+        loss = torch.stack([term.float() for term in weighted]).sum()
+        self.kept = {name: blobs[name].detach() for name in self.keep}
+        reported = [loss, *(blobs[name].float().sum() for name in self.reported)]
+        return loss, torch.stack([value.detach() for value in reported])
+
+
+class Iteration:
+    """Called with one batch for each pass, as read, it gives the mean loss and then the `reported` outputs."""
+
+    def __init__(self, fed: FedNet, solver: Message, team: Team) -> None:
+        self.feed, self.team, device = fed.feed, team, fed.feed.device
+        self.forward = _Forward(fed.net, solver, device)
+        self.updater = Updater(solver, fed.net.params, device)
+        # The SegNet fork's BN overwrites its gradient where other layers add to theirs.
+        self.overwritten = [param.tensor for param in fed.net.params if param.layer.spec.type == "BN"]
+        self.generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        self.parallel: DistributedDataParallel | None = None
+        if team.size > 1 and self.updater.weights:
+            warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
+            self.parallel = DistributedDataParallel(self.forward, broadcast_buffers=False, find_unused_parameters=True)
+
+    def __call__(self, batches: Sequence[Mapping[str, Tensor]], seeds: Sequence[int] = ()) -> Tensor:
+        """`seeds`, if given, are for each pass's random layers."""
+        values = []
+        for number, batch in enumerate(batches):
+            if seeds:
+                self.generator.manual_seed(seeds[number])
+            for weights in self.overwritten if number else self.updater.weights:
+                weights.grad = None
+            with self.parallel.no_sync() if self.parallel and number < len(batches) - 1 else nullcontext():
+                loss, reported = (self.parallel or self.forward)(self.feed.prepare(batch))
+                if loss.requires_grad:
+                    loss.backward()
+            values.append(reported)
+        self.updater.apply(self.team.size)
+        return values[0] if len(values) == 1 else torch.stack(values).mean(0)

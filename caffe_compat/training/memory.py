@@ -1,0 +1,17 @@
+"""Keeping freed memory for the next iteration."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large block back at once, and the kernel must then map and clear it again at every step.
+
+    This holds for the whole process, so it is for commands, not for library calls.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_MAX, 0)
+        mallopt(_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,191 @@
+"""The networks of a solver: their definitions for training and testing, edited as the settings say."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import torch
+
+from caffe_compat.converters.fitting import weighted_layers
+from caffe_compat.data.loader import Feed
+from caffe_compat.data.locations import data_settings, locate, move_data
+from caffe_compat.errors import CaffeCompatError, listing, located, suggest
+from caffe_compat.layers.base import show_shape
+from caffe_compat.net import Net
+from caffe_compat.schema.definition import Definition, define, read_definition
+from caffe_compat.schema.messages import Message, copied, describe, pb
+from caffe_compat.schema.state import active_layers
+from caffe_compat.training.settings import Settings, assign
+
+
+@dataclass
+class FedNet:
+    """A network with the data for it."""
+
+    net: Net
+    feed: Feed
+
+
+def matching(patterns: Iterable[str], names: Collection[str], what: str) -> set[str]:
+    """The names that any pattern matches. A pattern that matches none is a mistake."""
+    found: set[str] = set()
+    for pattern in patterns:
+        if not (matches := {name for name in names if name == pattern or fnmatchcase(name, pattern)}):
+            raise CaffeCompatError(
+                f"{pattern!r} matches no {what}.{suggest(pattern, names) or f' See {listing(names)}.'}"
+            )
+        found |= matches
+    return found
+
+
+def definitions(settings: Settings, weight_types: Collection[str] = ()) -> list[Definition]:
+    """The training network and then each test network, in Caffe's order. Each holds its `state`."""
+    solver = settings.proto
+
+    def read(source: str | Message) -> Definition:
+        if isinstance(source, str):
+            return read_definition(locate(source, settings.origin), settings.dialect, weight_types)
+        return define(source, settings.origin, settings.dialect, weight_types)
+
+    field = next(name for name in ("net", "net_param", "train_net", "train_net_param") if solver.HasField(name))
+    train = read(getattr(solver, field))
+    tests = [read(source) for source in (*solver.test_net_param, *solver.test_net)]
+    if field in ("net", "net_param"):
+        tests += [train] * (len(solver.test_iter) - len(tests))
+    with located(settings.origin):
+        if len(tests) != len(solver.test_iter) or len(solver.test_state) not in (0, len(tests)):
+            raise CaffeCompatError(
+                f"give one test_iter, and one test_state or none, for each of {len(tests)} test nets"
+            )
+        states = [solver.train_state, *(solver.test_state or [pb.NetState()] * len(tests))]
+        phases = [pb.TRAIN, *[pb.TEST] * len(tests)]
+        found = [_in_state(*each) for each in zip((train, *tests), phases, states, strict=True)]
+        apply_changes(found, solver.set)
+        _move_data(found, settings)
+        _freeze_behaviour(found, solver.freeze)
+    return found
+
+
+def _in_state(definition: Definition, phase: int, given: Message) -> Definition:
+    proto = copied(definition.proto)
+    proto.state.CopyFrom(pb.NetState(phase=phase))
+    proto.state.MergeFrom(definition.proto.state)
+    proto.state.MergeFrom(given)
+    return replace(definition, proto=proto)
+
+
+def apply_changes(nets: Sequence[Definition], changes: Iterable[str]) -> None:
+    """Each change is "LAYER.field.field=value", and applies to the layers of that name in every phase."""
+    layers = [layer for net in nets for layer in net.proto.layer]
+    for change in changes:
+        with located(f"set {change!r}"):
+            target, equals, value = change.partition("=")
+            parts = target.strip().split(".")
+            # A layer's name may hold dots too.
+            cut = next((at for at in range(1, len(parts)) if parts[at] in layers[0].DESCRIPTOR.fields_by_name), None)
+            if not equals or cut is None:
+                hint = suggest(parts[1], layers[0].DESCRIPTOR.fields_by_name) if parts[1:] else ""
+                raise CaffeCompatError(f"expected LAYER.field=value, as in data.scene_data_param.batch_size=8.{hint}")
+            names = matching([".".join(parts[:cut])], dict.fromkeys(layer.name for layer in layers), "layer")
+            for layer in layers:
+                if layer.name in names:
+                    assign(layer, parts[cut:], value)
+
+
+def data_layers(net: Definition) -> list[Message]:
+    """The data layers that take part, themselves and not copies."""
+    candidates = (layer for layer in net.proto.layer if not layer.bottom and data_settings(layer) is not None)
+    return [layer for layer in candidates if active_layers(pb.NetParameter(layer=[layer]), net.proto.state)]
+
+
+def _source(layer: Message) -> str:
+    return str(getattr(data_settings(layer), "source", ""))
+
+
+def relocate(layers: Sequence[Message], place: str) -> None:
+    if not layers:
+        raise CaffeCompatError(f"the network has no data layer that could read {place}")
+    sources = {_source(layer) for layer in layers}
+    for layer in layers:
+        move_data(layer, place)
+    if len({_source(layer) for layer in layers}) < len(sources):
+        raise CaffeCompatError(f"the data layers read {listing(sorted(sources))}; change each with --set")
+
+
+def _move_data(nets: Sequence[Definition], settings: Settings) -> None:
+    training, testing = data_layers(nets[0]), [layer for net in nets[1:] for layer in data_layers(net)]
+    if settings.data:
+        shared = {_source(layer) for layer in training}
+        for layers in [training, *([layer] for layer in testing if _source(layer) in shared)]:
+            relocate(layers, settings.data)
+    if settings.test_data:
+        relocate(testing, settings.test_data)
+    # A layer that holds scenes out validates on the set being learned from, and so follows a stage to its own.
+    followers = [layer for layer in testing if layer.scene_data_param.hold_out]
+    training, testing = training + followers, [layer for layer in testing if layer not in followers]
+    if settings.stage_data:
+        relocate(training, settings.stage_data)
+        for layer in (layer for layer in training if layer.type == "SceneData"):
+            layer.scene_data_param.ClearField("split")  # it was the other data set's
+    for field, layers in (("split", training), ("flow", training + testing)):
+        if (value := getattr(settings, field)) is not None:
+            if not any(layer.type == "SceneData" for layer in layers):
+                raise CaffeCompatError(f"{field} is a setting of SceneData layers, and the network has none")
+            for layer in (layer for layer in layers if layer.type == "SceneData"):
+                setattr(layer.scene_data_param, field, value)
+
+
+def _freeze_behaviour(nets: Sequence[Definition], patterns: Sequence[str]) -> None:
+    """Frozen layers act as in testing: statistics stay as they are, and nothing drops out."""
+    layers = nets[0].proto.layer
+    frozen = matching(patterns, dict.fromkeys(layer.name for layer in layers), "layer to freeze")
+    for layer in layers:
+        if layer.name in frozen and layer.bottom:
+            layer.phase = pb.TEST
+            if layer.HasField("batch_norm_param"):
+                layer.batch_norm_param.use_global_stats = True
+
+
+def freeze_weights(net: Net, patterns: Sequence[str]) -> None:
+    frozen = matching(patterns, {layer.name for layer in net.definition.proto.layer}, "layer to freeze")
+    blobs = {blob for step in net.steps if step.layer.spec.name in frozen for blob in step.layer.blobs}
+    for param in net.params:
+        if param.tensor in blobs:
+            param.lr_mult = 0
+            param.tensor.requires_grad_(False)
+
+
+def check_sources(settings: Settings) -> None:
+    """Open a later stage's data now, so that a wrong path does not wait for hours to be found."""
+    definition = definitions(settings)[0]
+    with located(f"stage {settings.stage!r}"):
+        Feed(definition, definition.proto.state)
+
+
+def build(definition: Definition, feed: Feed) -> FedNet:
+    """The network at its data's shapes, with its weights unset."""
+    return FedNet(Net(definition, phase=None, input_shapes=feed.shapes, fill=False), feed)
+
+
+def move(net: Net, device: torch.device) -> None:
+    net.to(device)
+    for param in net.params if device.type == "cuda" else ():
+        if param.tensor.ndim == 4:  # cuDNN's fast kernels would otherwise reorder them at every step
+            param.tensor.data = param.tensor.data.contiguous(memory_format=torch.channels_last)
+
+
+def share_weights(net: Net, trained: Net) -> None:
+    """Make `net` use the very weights of `trained`, in the layers whose names they have in common."""
+    theirs, shared = weighted_layers(trained), {}
+    layers = weighted_layers(net)
+    for key in layers.keys() & theirs.keys():
+        shapes = [" and ".join(show_shape(blob.shape) for blob in each[key].blobs) for each in (layers, theirs)]
+        if shapes[0] != shapes[1]:
+            raise CaffeCompatError(
+                f"{net.definition.origin}: {describe(layers[key].spec)}: its weights are {shapes[0]} in testing but "
+                f"{shapes[1]} in training; do the two data layers give the same size?"
+            )
+        shared.update(zip(layers[key].blobs, theirs[key].blobs, strict=True))
+    for layer in layers.values():
+        for index, blob in enumerate(layer.blobs):
+            layer.blobs[index] = shared.get(blob, blob)

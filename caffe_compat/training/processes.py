@@ -1,0 +1,87 @@
+"""The processes that torchrun starts, and the device of each."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.schema.messages import Message
+from caffe_compat.threads import core_count
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader tests, reports and writes files."""
+        return self.rank == 0
+
+    def largest(self, *values: float) -> list[float]:
+        """Each value's maximum over all processes, so that all take the same decision."""
+        if self.size == 1:
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(shared, distributed.ReduceOp.MAX)
+        return shared.tolist()
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Of a tensor on the host. It replaces `values`."""
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values / self.size
+
+    def from_leader(self, value: Any) -> Any:
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+
+def team_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def join_team(device: torch.device) -> Team:
+    if team_size() == 1:
+        return Team()
+    if not distributed.is_initialized():
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    return Team(distributed.get_rank(), distributed.get_world_size())
+
+
+def leave_team() -> None:
+    if team_size() > 1 and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def training_device(solver: Message, asked: str | None) -> torch.device:
+    """What was asked for, or else what `solver_mode` says, as far as this machine allows."""
+    if asked is None and (solver.solver_mode == solver.CPU or not torch.cuda.is_available()):
+        if solver.HasField("solver_mode") and solver.solver_mode == solver.GPU:
+            logger.info("solver_mode is GPU, but there is none; using the CPU")
+        asked = "cpu"
+    elif asked in (None, "cuda"):
+        asked = f"cuda:{os.environ.get('LOCAL_RANK', 0) if team_size() > 1 else solver.device_id}"
+    if asked not in ("cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
+        raise CaffeCompatError(f"there is no device {asked!r}; torch finds {torch.cuda.device_count()} GPU(s) here")
+    device = torch.device(asked)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def worker_count(solver: Message, device: torch.device) -> int:
+    """A GPU leaves the cores free for reading. On a CPU the network needs them, and is slow enough for few."""
+    if solver.HasField("workers"):
+        return int(solver.workers)
+    cores = core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(min(cores - 1, 12) if device.type == "cuda" else min(cores // 4, 4), 1)

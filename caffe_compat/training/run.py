@@ -1,0 +1,170 @@
+"""A whole run, as `caffe-compat train` does it: its stages, resuming, signals and files."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+
+from caffe_compat.converters.formats import write_weights
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.files import PathLike, refuse_overwriting
+from caffe_compat.schema.messages import copied
+from caffe_compat.training import nets
+from caffe_compat.training.checks import require_data, require_live_weights, require_loss
+from caffe_compat.training.curriculum import stages_of
+from caffe_compat.training.fitted import fit_layers
+from caffe_compat.training.processes import leave_team, team_size
+from caffe_compat.training.settings import Settings, read_settings
+from caffe_compat.training.snapshots import latest_state, read_state, snapshot_iteration
+from caffe_compat.training.solver import Solver
+from caffe_compat.training.start import weight_files
+from caffe_compat.training.statistics import uses_batch_statistics
+
+logger = logging.getLogger(__name__)
+
+Watch = Callable[[Solver], AbstractContextManager[object]]
+
+
+class Interrupted(CaffeCompatError):
+    """A signal stopped the run, and a snapshot was written."""
+
+
+def train(
+    settings: Settings | PathLike, snapshot: PathLike | None = None, resume: bool = False, watch: Watch | None = None
+) -> Path:
+    """Train, and give the path of the result, PREFIX.caffemodel.
+
+    The run goes on from `snapshot`, or with `resume` from its own latest one if it has any. `watch` surrounds each
+    stage's iterations, to show their progress.
+    """
+    settings = settings if isinstance(settings, Settings) else read_settings(settings)
+    stages, result = stages_of(settings), _result_path(settings)
+    snapshot = snapshot or (_latest(stages) if resume else None)
+    first = _stage_of(snapshot, stages)
+    _refuse_overwriting_start(settings, stages)
+    with _leader_speaks():
+        for stage in stages[first + 1 :]:
+            nets.check_sources(stage)
+        for number, stage in enumerate(stages[first:], first):
+            state = snapshot if number == first else None
+            if stage.stage:
+                logger.info("Stage %d of %d: %s", number + 1, len(stages), stage.stage)
+            if state or number:
+                stage = replace(stage, proto=copied(stage.proto))
+                stage.proto.weights[:] = [] if state else [str(_result_path(stages[number - 1])), *stage.proto.weights]
+            last = number == len(stages) - 1
+            _train_stage(Solver(stage), state, result if last else _result_path(stage), last, watch)
+    leave_team()
+    return result
+
+
+def _result_path(settings: Settings) -> Path:
+    return Path(f"{settings.prefix}.caffemodel").absolute() if settings.stage else Path(f"{settings.prefix}.caffemodel")
+
+
+def _latest(stages: Sequence[Settings]) -> Path | None:
+    states = [state for stage in stages if (state := latest_state(stage.prefix))]
+    return max(reversed(states), key=lambda state: state.stat().st_mtime_ns, default=None)
+
+
+def _stage_of(snapshot: PathLike | None, stages: Sequence[Settings]) -> int:
+    if snapshot is None or not stages[0].stage:
+        return 0
+    run, names = read_state(snapshot).run, [stage.stage for stage in stages]
+    if run is None or run.stage not in names:
+        raise CaffeCompatError(f"{snapshot}: it was not written by a stage of this curriculum")
+    return names.index(run.stage)
+
+
+def _refuse_overwriting_start(settings: Settings, stages: Sequence[Settings]) -> None:
+    inputs = [path for stage in stages for _, path in weight_files(stage.proto.weights, stage.origin)]
+    outputs = [_result_path(each) for each in (settings, *stages)]
+    for stage, path in ((stage, path) for stage in stages for path in inputs):
+        number, solver = snapshot_iteration(path, stage.prefix), stage.proto
+        # A signal can make a snapshot at any iteration.
+        if number is not None and (number <= solver.max_iter or not solver.max_iter):
+            outputs.append(path)
+    refuse_overwriting(outputs, inputs)
+
+
+def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: bool, watch: Watch | None) -> None:
+    try:
+        if snapshot:
+            solver.restore(snapshot)
+        only_fitted = not snapshot and fit_layers(solver) and not any(param.lr_mult for param in solver.net.params)
+        if not only_fitted:
+            _descend(solver, watch)
+        if solver.team.leads:
+            write_weights(result, solver.result(for_inference=last))
+            folded = last and any(each.spec.type == "BN" and uses_batch_statistics(each) for each in solver.net.layers)
+            logger.info("Wrote %s%s", result, ", for BN layers with bn_mode: INFERENCE" * folded)
+        solver.team.from_leader(None)  # the next stage reads it
+    finally:
+        solver.close()
+
+
+def _descend(solver: Solver, watch: Watch | None) -> None:
+    param, net = solver.param, solver.net
+    if not (param.HasField("max_iter") or param.max_seconds):
+        raise CaffeCompatError(f"{solver.settings.origin}: say how long to train, with max_iter or max_seconds")
+    require_loss(net)
+    learned = sum(each.tensor.numel() for each in net.params if each.lr_mult)
+    if param.max_iter or param.max_seconds:
+        if not learned or not param.base_lr:
+            cause = "base_lr is 0" if learned else "every layer is frozen or has lr_mult 0"
+            raise CaffeCompatError(f"{solver.settings.origin}: {cause}, so nothing would be learned")
+        require_data(solver.fed)
+        solver.prepare()
+        require_live_weights(net)
+    where = f"{solver.device}" + f" in each of {solver.team.size} processes" * (solver.team.size > 1)
+    logger.info(
+        "Training %s weights with %s on %s, in %s precision", f"{learned:,}", param.type, where, param.precision
+    )
+    if solver.team.leads:
+        solver.journal.open(solver.settings.prefix, solver.iter)
+    try:
+        with _stopping_on_signals(solver), watch(solver) if watch and solver.team.leads else nullcontext():
+            solver.solve()
+    finally:
+        solver.journal.close()
+    if solver.stopped:
+        raise Interrupted(
+            f"stopped at iteration {solver.iter}; go on with --resume, or -snapshot {solver.last_snapshot}"
+        )
+    logger.info("Done: %d iterations in %.1f s, loss = %.6g", solver.iter, solver.run.seconds, solver.journal.loss)
+
+
+@contextmanager
+def _stopping_on_signals(solver: Solver) -> Iterator[None]:
+    """Ctrl-C or SIGTERM ends the run after this iteration, with a snapshot. A second Ctrl-C ends it at once."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        # Under torchrun one Ctrl-C can arrive twice.
+        if solver.stop_requested and number == signal.SIGINT and solver.team.size == 1:
+            raise KeyboardInterrupt
+        solver.stop_requested = True
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _leader_speaks() -> Iterator[None]:
+    ours = logging.getLogger("caffe_compat")
+    level = ours.level
+    if team_size() > 1 and os.environ["RANK"] != "0":
+        ours.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        ours.setLevel(level)

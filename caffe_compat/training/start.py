@@ -1,0 +1,88 @@
+"""The weights that training starts from."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from caffe_compat.converters.fitting import apply_weights, weighted_layers
+from caffe_compat.converters.formats import read_weights
+from caffe_compat.converters.stored import Weights
+from caffe_compat.data.locations import locate
+from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.files import PathLike
+from caffe_compat.layers.fillers import bilinear_kernel
+from caffe_compat.net import Net
+
+logger = logging.getLogger(__name__)
+
+
+def weight_files(entries: Iterable[str], named_in: PathLike) -> list[tuple[str, Path]]:
+    """Each file with the prefix for its layer names. An entry is FILE, PREFIX=FILE, or several joined by commas."""
+
+    def exists(name: str) -> bool:
+        return Path(locate(name, named_in)).is_file()
+
+    found = []
+    for name in (name for entry in entries for name in ([entry] if exists(entry) else entry.split(","))):
+        prefix, _, path = name.partition("=") if "=" in name and not exists(name) else ("", "", name)
+        found.append((prefix, Path(locate(path, named_in))))
+    return found
+
+
+def read_start(entries: Iterable[str], named_in: PathLike) -> list[Weights]:
+    return [read_weights(path).prefixed(prefix) for prefix, path in weight_files(entries, named_in)]
+
+
+def load_start(net: Net, files: Sequence[Weights], partial: bool = False, widen: str | None = None) -> None:
+    """Copy in the layers that each file has, later files over earlier ones. The other layers are left as they are.
+
+    With `widen`, a first convolution may have more input channels than in the files. It names the weights that have
+    the added channels' filters, or is empty for zeros.
+    """
+    added = read_weights(widen) if widen else widen is not None
+    loaded: set[str] = set()
+    for weights in files:
+        fit = apply_weights(net, weights, partial=True, widen=added)
+        if fit.mismatched and not partial:
+            raise CaffeCompatError(
+                f"{weights.origin} does not fit {net.definition.origin}: {fit.problems[0]}. "
+                "Rename such a layer to train it afresh, or pass --partial or --widen"
+            )
+        if not fit.loaded and not fit.mismatched:
+            raise CaffeCompatError(
+                f"{weights.origin}: none of its layers ({listing(weights.blobs, 3)}) is in {net.definition.origin} "
+                f"({listing(weighted_layers(net), 3)}). To put a prefix before their names, give it as PREFIX=FILE"
+            )
+        logger.info("%s: %s", weights.origin, replace(fit, missing=[]))
+        loaded.update(fit.loaded)
+    if files and (fresh := [key for key in weighted_layers(net) if key not in loaded]):
+        logger.info("From their fillers: %s", listing(fresh))
+
+
+@torch.no_grad()
+def fill_frozen_upsampling(net: Net) -> None:
+    """A frozen Deconvolution of zeros blocks all learning. HED and FCN count on a script to make it bilinear."""
+    filled = []
+    for param in net.params:
+        spec, filters = param.layer.spec, param.tensor
+        if spec.type != "Deconvolution" or param.index or param.lr_mult or filters.any():
+            continue
+        channels, per_group = filters.shape[:2]
+        with net.blaming(spec):
+            if (
+                filters.ndim != 4
+                or filters.shape[2] != filters.shape[3]
+                or spec.convolution_param.num_output != channels
+            ):
+                raise CaffeCompatError(
+                    "its weights are all zero and frozen, so nothing can be learned through it; "
+                    "give it a weight_filler, or an lr_mult above 0"
+                )
+        for channel in range(channels):
+            filters[channel, channel % per_group] = bilinear_kernel(filters.shape[3])
+        filled.append(repr(spec.name))
+    if filled:
+        logger.info("Filled the frozen all-zero Deconvolution %s with bilinear weights", listing(filled))

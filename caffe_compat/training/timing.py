@@ -1,0 +1,74 @@
+"""How long each layer takes, forwards and backwards."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from caffe_compat.layers.base import Source
+from caffe_compat.net import Step
+from caffe_compat.training.iteration import arithmetic, channels_last, lower_precision
+from caffe_compat.training.nets import FedNet
+
+
+@dataclass
+class LayerTime:
+    """Mean milliseconds."""
+
+    name: str
+    type: str
+    forward: float = 0.0
+    backward: float = 0.0
+
+
+def time_layers(fed: FedNet, iterations: int, precision: str = "exact") -> list[LayerTime]:
+    """Each layer is timed alone, after one pass that does not count. Inputs that no data layer supplies are zeros."""
+    device = fed.feed.device
+    with arithmetic(precision, device):
+        _time_pass(fed, precision, 1)
+        passes = [_time_pass(fed, precision, iterations) for _ in range(iterations)]
+    return [
+        LayerTime(rows[0].name, rows[0].type, sum(row.forward for row in rows), sum(row.backward for row in rows))
+        for rows in zip(*passes, strict=True)
+    ]
+
+
+def _time_pass(fed: FedNet, precision: str, share: int) -> list[LayerTime]:
+    net, device = fed.net, fed.feed.device
+    rows = [LayerTime(step.layer.spec.name, step.layer.spec.type) for step in net.steps]
+
+    @contextmanager
+    def timed(row: LayerTime, direction: str) -> Iterator[None]:
+        began = _now(device)
+        yield
+        setattr(row, direction, 1000 * (_now(device) - began) / share)
+
+    blobs = {name: torch.zeros(shape, device=device) for name, shape in net.inputs.items()}
+    readers = (row for row, step in zip(rows, net.steps, strict=True) if fed.feed.shapes.keys() & {*step.tops})
+    with timed(next(readers, LayerTime("", "")), "forward"):
+        blobs = channels_last(blobs | next(fed.feed))
+    for row, step in zip(rows, net.steps, strict=True):
+        if isinstance(step.layer, Source):
+            continue
+        bottoms = [blobs[name].detach().requires_grad_(blobs[name].requires_grad) for name in step.bottoms]
+        with lower_precision(precision, device), timed(row, "forward"):
+            tops = net.run_step(step, bottoms)
+        blobs.update(zip(step.tops, tops, strict=True))
+        if learning := [top for top in tops if top.requires_grad]:
+            gradients = [torch.ones_like(top) for top in learning]
+            with timed(row, "backward"):
+                torch.autograd.grad(learning, _needing_gradients(step, bottoms), gradients, allow_unused=True)
+    return rows
+
+
+def _needing_gradients(step: Step, bottoms: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in (*bottoms, *step.layer.parameters()) if tensor.requires_grad]
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
