@@ -1,5 +1,6 @@
 """Batches from a network's data layers, read ahead on torch's DataLoader."""
 
+import gc
 import math
 import os
 import shutil
@@ -208,9 +209,11 @@ class Feed:
         )
         threads = cv2.getNumThreads()
         cv2.setNumThreads(1)  # OpenCV's pool does not survive a fork
+        gc.freeze()  # or a worker would collect our garbage, and crash on what belongs to CUDA
         try:
             return iter(loader)
         finally:
+            gc.unfreeze()
             cv2.setNumThreads(threads)
 
 

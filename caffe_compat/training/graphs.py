@@ -1,5 +1,6 @@
 """Replaying whole iterations as CUDA graphs. Small networks otherwise spend their time in Python and in launches."""
 
+import gc
 import logging
 import warnings
 from collections import Counter
@@ -83,6 +84,7 @@ class Replayer:
     def _record(self, shapes: Hashable, inputs: Batches) -> bool:
         """Recording computes nothing, so a failure leaves the weights as they were."""
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        gc.collect()  # an old graph that was freed in the middle would break the recording
         try:
             # Other threads go on meanwhile: the loader's pins memory.
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):

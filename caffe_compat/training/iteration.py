@@ -85,6 +85,7 @@ class Iteration:
         self.feed, self.team, device = fed.feed, team, fed.feed.device
         self.forward = _Forward(fed.net, solver, device)
         self.updater = Updater(solver, fed.net.params, device)
+        self.differentiated = [param.tensor for param in fed.net.params if param.tensor.requires_grad]
         # The SegNet fork's BN overwrites its gradient where other layers add to theirs.
         self.overwritten = [param.tensor for param in fed.net.params if param.layer.spec.type == "BN"]
         self.generator = (
@@ -101,7 +102,7 @@ class Iteration:
         for number, batch in enumerate(batches):
             if seeds:
                 self.generator.manual_seed(seeds[number])
-            for weights in self.overwritten if number else self.updater.weights:
+            for weights in self.overwritten if number else self.differentiated:
                 weights.grad = None
             with self.parallel.no_sync() if self.parallel and number < len(batches) - 1 else nullcontext():
                 loss, reported = (self.parallel or self.forward)(self.feed.prepare(batch))

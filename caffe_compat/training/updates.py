@@ -46,7 +46,7 @@ class Updater:
         solver, steps = self.solver, [weights.grad for weights in self.weights if weights.grad is not None]
         if solver.clip_gradients >= 0:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(steps))) * processes
-            clipping = torch.where(norm > solver.clip_gradients, solver.clip_gradients / norm, 1)
+            clipping = solver.clip_gradients / norm.clamp(min=max(solver.clip_gradients, 1e-30))
             torch._foreach_mul_(steps, clipping / solver.iter_size)
         elif solver.iter_size > 1:
             torch._foreach_div_(steps, solver.iter_size)
