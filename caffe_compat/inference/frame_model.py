@@ -21,10 +21,8 @@ from caffe_compat.media.flow import DIS_METHODS, FlowEstimator
 from caffe_compat.media.flow_files import read_flow
 from caffe_compat.media.images import ImageLike, as_picture
 from caffe_compat.media.inputs import role_of
-from caffe_compat.media.moment import Moment
+from caffe_compat.media.moment import FLOWS, Moment
 from caffe_compat.models import ModelSource, built_in_models
-
-_FLOWS = {"flow", "reverse_flow", "backward_flow"}
 
 
 class FrameModel(ABC):
@@ -157,7 +155,7 @@ class FrameModel(ABC):
         device: str | None,
         precision: Precision,
     ) -> None:
-        if (choice or weights) and not self._needs & _FLOWS:
+        if (choice or weights) and self._needs.isdisjoint(FLOWS):
             raise CaffeCompatError(f"{self.network.origin} takes no flow; for motion boundaries use --model motion")
         if callable(choice):
             self._estimate = choice

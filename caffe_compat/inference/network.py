@@ -52,6 +52,7 @@ class Network:
     def run(self, moment: Moment, maps: Maps | None = None) -> Array:
         """The output as (C, h, w). It covers the frame, but may be coarser."""
         moment = as_seen(moment, self.info)
+        moment.estimate_together(self.needs)
         output = self._batcher(_blobs(self.info, moment, maps or {}))
         output = output[None] if output.ndim == 2 else output
         if output.ndim != 3:

@@ -21,6 +21,7 @@ DIS_METHODS = {
     "dis-fine": (0, 3, 25, 5),
 }
 _DIS_SMALLEST_SIDE = 48  # OpenCV's DIS reads out of bounds, and can crash, on pictures under 32 pixels high
+_KEPT_PIXELS = 1920 * 1088  # the buffers for larger frames are given back
 _LONGEST_SIDE = 32766  # OpenCV warps with 16-bit coordinates
 
 
@@ -35,13 +36,24 @@ def dis_flow(first: Picture, second: Picture, method: str = "dis") -> Flow:
     greys = [cv2.copyMakeBorder(grey, 0, below, 0, right, cv2.BORDER_REPLICATE) for grey in greys]
 
     finest, stride, descents, refinements = DIS_METHODS[method]
-    search = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    idle = _idle_searches(method, height, width) if height * width <= _KEPT_PIXELS else []
+    try:
+        search = idle.pop()
+    except IndexError:
+        search = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     search.setFinestScale(finest)
     search.setPatchStride(stride)
     search.setGradientDescentIterations(descents)
     search.setVariationalRefinementIterations(refinements)
     flow = search.calc(greys[0], greys[1], None)  # type: ignore[call-overload]
+    idle.append(search)
     return np.ascontiguousarray(flow[:height, :width])
+
+
+@lru_cache(maxsize=2)
+def _idle_searches(method: str, height: int, width: int) -> list[cv2.DISOpticalFlow]:
+    """A search serves one thread at a time. Its buffers are worth keeping: fresh ones cost a fifth more time."""
+    return []
 
 
 def check_frames(first: Array, second: Array) -> None:

@@ -1,9 +1,15 @@
 """A frame among its neighbours, and the flow between them."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.media import Flow, Picture, size_text
 from caffe_compat.media.flow import FlowEstimator, check_frames, dis_flow, resize_flow
 from caffe_compat.media.images import resize
+
+# From which frame to which, counted from this one.
+FLOWS = {"flow": (0, 1), "reverse_flow": (1, 0), "backward_flow": (0, -1)}
 
 
 class Moment:
@@ -30,8 +36,8 @@ class Moment:
         }
         for step in self._frames.keys() - {0}:
             check_frames(image, self._frames[step])
-        given = {(0, 1): flow, (1, 0): reverse_flow, (0, -1): backward_flow}
-        self._flows = {steps: field for steps, field in given.items() if field is not None}
+        given = zip(FLOWS.values(), (flow, reverse_flow, backward_flow), strict=True)
+        self._flows = {steps: field for steps, field in given if field is not None}
         for field in self._flows.values():
             if field.shape != (*image.shape[:2], 2):
                 raise CaffeCompatError(f"flow of shape {field.shape} does not fit a frame of {size_text(image)}")
@@ -47,17 +53,26 @@ class Moment:
     @property
     def flow(self) -> Flow:
         """From this frame to the next."""
-        return self._flow(0, 1)
+        return self._flow(self._steps("flow"))
 
     @property
     def reverse_flow(self) -> Flow:
         """From the next frame to this one."""
-        return self._flow(1, 0)
+        return self._flow(self._steps("reverse_flow"))
 
     @property
     def backward_flow(self) -> Flow:
         """From this frame to the previous one."""
-        return self._flow(0, -1)
+        return self._flow(self._steps("backward_flow"))
+
+    def estimate_together(self, needs: Iterable[str]) -> None:
+        """Estimate the flows among `needs` side by side. One DIS search alone makes poor use of a second core."""
+        missing = list({self._steps(name) for name in needs if name in FLOWS} - self._flows.keys())
+        if len(missing) > 1:
+            with ThreadPoolExecutor(len(missing) - 1) as pool:
+                others = pool.map(self._flow, missing[1:])
+                self._flow(missing[0])
+                list(others)
 
     def resized(self, height: int, width: int) -> "Moment":
         if self.image.shape[:2] == (height, width):
@@ -80,9 +95,11 @@ class Moment:
             )
         return step if step in self._frames else -step
 
-    def _flow(self, start: int, end: int) -> Flow:
-        if (start, end) not in self._flows:
-            start, end = self._side(start), self._side(end)
-        if (start, end) not in self._flows:
-            self._flows[start, end] = self.estimate(self._frames[start], self._frames[end])
-        return self._flows[start, end]
+    def _steps(self, name: str) -> tuple[int, int]:
+        start, end = FLOWS[name]
+        return (start, end) if (start, end) in self._flows else (self._side(start), self._side(end))
+
+    def _flow(self, steps: tuple[int, int]) -> Flow:
+        if steps not in self._flows:
+            self._flows[steps] = self.estimate(self._frames[steps[0]], self._frames[steps[1]])
+        return self._flows[steps]

@@ -36,6 +36,14 @@ def test_dis_takes_the_sizes_on_which_opencv_crashes(method, size):
     assert np.array_equal(dis_flow(frame, frame, method), np.zeros((*size, 2)))
 
 
+@pytest.mark.parametrize("size", [(96, 128), (48, 48)])
+def test_dis_remembers_nothing_of_earlier_frames(size):
+    first, second, other = (cv2.cvtColor(shifted(x, x)[: size[0], : size[1]], cv2.COLOR_RGB2GRAY) for x in (0, 2, 9))
+    dis_flow(other, first)
+    fresh = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(first, second, None)
+    assert np.array_equal(dis_flow(first, second), fresh)
+
+
 def test_warp_and_gradient_match_scipy_and_numpy():
     rows, columns = np.mgrid[:96, :128]
     plane = TEXTURE[..., 0] / np.float32(255)
@@ -95,6 +103,7 @@ def test_each_flow_runs_the_right_way_and_ends_turn_round():
         return round(float(np.median(flow[..., 0])))
 
     middle = Moment(TEXTURE, shifted(3, 0), shifted(-1, 0))
+    middle.estimate_together(["flow", "reverse_flow", "backward_flow", "next_image"])
     assert [x_of(flow) for flow in (middle.flow, middle.reverse_flow, middle.backward_flow)] == [3, -3, -1]
     assert network_input(middle, info("role: WARPING_ERROR"))[0, 8:-8, 8:-8].mean() < 2
     assert network_input(middle, info("role: BACKWARD_WARPING_ERROR"))[0, 8:-8, 8:-8].mean() < 2
