@@ -95,12 +95,12 @@ def _filters_of(donor: Weights, key: str, shape: tuple[int, ...]) -> Blob:
 
 
 def _input_behind(net: Net, step: Step) -> str | None:
-    """The input that supplies the step's first channels unchanged, straight or through Concat and Split."""
+    """The input that supplies the step's first channels, straight or through layers that keep their values' meaning."""
     blob = step.bottoms[0] if step.bottoms else None
     position = next(index for index, other in enumerate(net.steps) if other is step)
     for earlier in reversed(net.steps[:position]):
         if blob in earlier.tops and earlier.bottoms:
-            if earlier.layer.spec.type not in ("Concat", "Split"):
+            if earlier.layer.spec.type not in ("Concat", "Split", "Pooling"):
                 return None
             blob = earlier.bottoms[0]
     return blob if blob in net.inputs else None

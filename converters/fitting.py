@@ -45,6 +45,11 @@ def weighted_layers(net: Net) -> dict[str, Layer]:
     return {key: step.layer for key, step in weighted_steps(net).items()}
 
 
+def parameters_of(layer: Layer) -> list[torch.nn.Parameter]:
+    """Its blobs themselves, where `layer.blobs` may show a shared one in another shape."""
+    return [layer.blobs.get_parameter(str(index)) for index in range(len(layer.blobs))]
+
+
 def weights_of(net: Net) -> Weights:
     """The network's weights. On a CPU the arrays share its memory."""
     layers = weighted_layers(net)
@@ -67,31 +72,38 @@ def apply_weights(net: Net, weights: Weights, partial: bool = False, widen: bool
         stored = weights.blobs.get(key)
         if stored is None:
             continue
-        padded = zip(layer.blobs, [*stored, *[SHARED] * len(layer.blobs)], strict=False)
-        pairs = [(tensor, blob) for tensor, blob in padded if blob.size or tensor not in copies]
-        if len(stored) <= len(layer.blobs) and all(_same_shape(blob, tensor) for tensor, blob in pairs):
+        padded = zip(parameters_of(layer), layer.blobs, [*stored, *[SHARED] * len(layer.blobs)], strict=False)
+        given = [(tensor, seen, blob) for tensor, seen, blob in padded if blob.size or tensor not in copies]
+        if len(stored) <= len(layer.blobs) and all(_same_shape(blob, seen) for _, seen, blob in given):
             if not all(np.isfinite(blob).all() for blob in stored):
                 raise CaffeCompatError(f"{weights.origin}: layer {key!r} has NaN or infinite weights")
             fit.loaded.append(key)
-            copies.update(pairs)
+            copies |= {tensor: blob for tensor, _, blob in given}
         else:
             theirs, ours = (" and ".join(show_shape(blob.shape) for blob in blobs) for blobs in (stored, layer.blobs))
             fit.mismatched[key] = f"{theirs} in the file, {ours} in the network"
     absent = (key for key in layers if key not in weights.blobs)
-    fit.missing = [key for key in absent if any(blob not in copies for blob in layers[key].blobs)]
+    fit.missing = [key for key in absent if any(blob not in copies for blob in parameters_of(layers[key]))]
     # A layer of another phase or stage of the same prototxt is no stranger.
     elsewhere = {spec.name for spec in net.definition.proto.layer} - {step.layer.spec.name for step in net.steps}
     fit.left_over = [key for key in weights.blobs if key not in layers and key not in elsewhere]
     fit.unset = [param for param in net.params if param.tensor not in copies]
-    if fit.problems and not partial:
-        hint = suggest(fit.missing[0], fit.left_over) if fit.missing else ""
-        raise CaffeCompatError(
-            f"{weights.origin} does not fit {net.definition.origin}: {'; '.join(fit.problems)}.{hint} "
-            "To load what fits, use --partial (partial=True)"
-        )
+    if not partial and (error := misfit(net, weights, fit)):
+        raise error
     for tensor, blob in copies.items():
         tensor.detach().copy_(torch.from_numpy(blob.copy()).reshape(tensor.shape))
     return fit
+
+
+def misfit(net: Net, weights: Weights, fit: Fit) -> CaffeCompatError | None:
+    """The error for weights that do not cover the network exactly."""
+    if not fit.problems:
+        return None
+    hint = suggest(fit.missing[0], fit.left_over) if fit.missing else ""
+    return CaffeCompatError(
+        f"{weights.origin} does not fit {net.definition.origin}: {'; '.join(fit.problems)}.{hint} "
+        "To load what fits, use --partial (partial=True)"
+    )
 
 
 def _same_shape(stored: Blob, blob: torch.Tensor) -> bool:

@@ -1,18 +1,24 @@
 """From files to a network with its weights."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from caffe_compat.converters.fitting import Fit, apply_weights
 from caffe_compat.converters.formats import read_weights
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.converters.plugins import load_plugins
+from caffe_compat.converters.stored import Weights
+from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
 from caffe_compat.models import ModelSource
 from caffe_compat.net import Net
-from caffe_compat.schema.definition import read_definition
+from caffe_compat.schema.definition import Definition, read_definition
+from caffe_compat.schema.state import active_layers, net_state
 from caffe_compat.schema.text import read_prototxt
 
 logger = logging.getLogger(__name__)
+
+InputShapes = Mapping[str, Sequence[int]]
 
 
 def load(
@@ -23,39 +29,81 @@ def load(
     *,
     level: int | None = None,
     stages: Iterable[str] = (),
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: InputShapes | None = None,
     partial: bool = False,
+    plugins: Iterable[PathLike] = (),
 ) -> Net:
     """A prototxt, or the name of a built-in model, as a torch.nn.Module.
 
     `weights` must cover the network exactly unless `partial`, which logs what was left out. With none, a built-in model
     gets its own and a prototxt those of its fillers. A `phase` of None is the one in the prototxt's `state`.
+    `plugins` are Python files with layers of your own.
     """
-    source = ModelSource.find(model, weights, dialect, level=level, stages=stages, partial=partial)
+    source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins, partial=partial)
     return build_net(source, phase, input_shapes, needs_weights=False)[0]
 
 
-def build_net(
-    source: ModelSource,
-    phase: str | None = "test",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-    needs_weights: bool = True,
-) -> tuple[Net, Fit | None]:
-    """The network, and how its weights fitted. If it `needs_weights`, it gets random ones only on request."""
+def read_source(source: ModelSource, download: bool = True) -> tuple[Definition, Weights | None]:
+    """The prototxt and the weights, with the plugins loaded."""
     if source.is_onnx:
         raise CaffeCompatError(f"{source.path}: an ONNX file can only be run; this needs the prototxt")
     read_prototxt(source.path)  # swapped arguments are best explained from this side
-    path = source.weights_file()
+    path = source.weights_file(download)
     weights = None if path is None else read_weights(path)
-    definition = read_definition(source.path, source.dialect, weights.types.values() if weights else ())
+    load_plugins(source.plugins)
+    return read_definition(source.path, source.dialect, weights.types.values() if weights else ()), weights
+
+
+def build_net(
+    source: ModelSource, phase: str | None = "test", input_shapes: InputShapes | None = None, needs_weights: bool = True
+) -> tuple[Net, Fit | None]:
+    """The network, and how its weights fitted. If it `needs_weights`, it gets random ones only on request."""
+    definition, weights = read_source(source)
     net = Net(definition, phase, source.level, source.stages, input_shapes, fill=False)
+    return net, initialise(net, source, weights, needs_weights)
+
+
+def initialise(
+    net: Net, source: ModelSource, weights: Weights | None, needs_weights: bool = True, widen: bool | Weights = False
+) -> Fit | None:
+    """Set every blob of an unfilled network: from `weights`, and where that is allowed from its filler."""
     if weights is None:
         if needs_weights and net.params and not source.random_weights:
             raise CaffeCompatError(f"{source.path}: give its weights with --weights, or ask for --random-weights")
         net.fill(seed=0 if source.random_weights else None)
-        return net, None
-    fit = apply_weights(net, weights, source.partial)
+        return None
+    fit = apply_weights(net, weights, source.partial, widen)
     net.fill(fit.unset, seed=0)
     if fit.problems:
         logger.warning("%s: %s", weights.origin, fit)
-    return net, fit
+    return fit
+
+
+def shaped_net(
+    definition: Definition, source: ModelSource, phase: str | None, shapes: Iterable[str] = ()
+) -> tuple[Net, list[str]]:
+    """An unfilled network with its inputs as `--shape` gives them, and the names of those inputs.
+
+    Each of `shapes` is `[INPUT=]1x3x321x481`, by default for the first input, or `321x481` for the height and width of
+    every input that has them.
+    """
+    whole: dict[str, Sequence[int]] = {}
+    size: list[int] = []
+    for text in shapes:
+        name, _, numbers = text.rpartition("=")
+        if not re.fullmatch(r"0*[1-9][0-9]{0,9}(\s*[x,]\s*0*[1-9][0-9]{0,9})*", numbers.strip().lower()):
+            raise CaffeCompatError(f"--shape {text}: expected positive sizes such as 321x481 or data=1x3x321x481")
+        dims = list(map(int, re.findall("[0-9]+", numbers)))
+        if not name and len(dims) == 2:
+            size = dims
+        else:
+            layers = active_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
+            whole[name or next((top for layer in layers if not layer.bottom for top in layer.top), "")] = dims
+    net = Net(definition, phase, source.level, source.stages, whole, fill=False)
+    if size:
+        sized = {name: [*shape[:2], *size] for name, shape in net.inputs.items() if len(shape) == 4}
+        if not sized:
+            raise CaffeCompatError(f"--shape: no input has a height and width; name one of {listing(net.inputs)}")
+        whole = sized | whole
+        net = Net(definition, phase, source.level, source.stages, whole, fill=False)
+    return net, list(whole)

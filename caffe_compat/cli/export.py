@@ -1,0 +1,116 @@
+"""`caffe-compat export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from caffe_compat.cli import frame_options as frames
+from caffe_compat.cli import graph_options as graph
+from caffe_compat.cli import options
+from caffe_compat.cli.terminal import plain
+
+
+def command(
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help=".onnx, .prototxt, .caffemodel, .h5, .safetensors or .pt", show_default=False
+        ),
+    ],
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", "-model", help="A built-in name or a .prototxt. Default: edges; none to convert --weights."
+        ),
+    ] = None,
+    weights: options.Weights = None,
+    shapes: graph.Shapes = None,
+    blobs: Annotated[
+        list[str] | None, typer.Option("--blob", help="An output of the ONNX file or prototxt. May be repeated.")
+    ] = None,
+    opset: Annotated[int | None, typer.Option("--opset", help="The ONNX operator set.")] = None,
+    dtype: Annotated[Literal["fp32", "fp16"], typer.Option("--dtype", help="The ONNX file's arithmetic.")] = "fp32",
+    precision: options.Precision = "exact",
+    preprocess: Annotated[
+        bool, typer.Option("--preprocess", help="Build the preprocessing in: uint8 RGB in, probabilities out.")
+    ] = False,
+    mean: frames.Mean = None,
+    input_scale: frames.InputScale = None,
+    channels: frames.Channels = None,
+    layout: Annotated[
+        Literal["caffe", "torchvision", "pytorch-hed"],
+        typer.Option("--layout", help="Whose names the keys of a .safetensors or .pt file have."),
+    ] = "caffe",
+    widen: Annotated[
+        bool, typer.Option("--widen", help="Fit a first convolution to another number of input channels.")
+    ] = False,
+    widen_from: Annotated[
+        Path | None,
+        typer.Option("--widen-from", help="As --widen, with the added channels' filters from these weights."),
+    ] = None,
+    partial: options.Partial = False,
+    random_weights: options.RandomWeights = False,
+    phase: graph.Phase = "test",
+    dialect: options.Dialect = None,
+    stages: options.Stages = None,
+    level: options.Level = None,
+    plugins: options.Plugins = None,
+) -> None:
+    """Write a network or its weights in the format that the suffix of OUTPUT names.
+
+    An ONNX file is checked against the network before it is kept; --shape fixes its inputs' sizes. A prototxt is plain
+    BVLC text. After an edit, --partial carries over the weights that still fit and fills the rest.
+    """
+    from caffe_compat.converters import exporting
+    from caffe_compat.models import ModelSource
+
+    kind = exporting.kind_of_output(
+        output,
+        onnx={"opset": opset is not None, "dtype": dtype != "fp32", "precision": precision != "exact"}
+        | {"preprocess": preprocess, "mean": mean, "input-scale": input_scale, "channels": channels},
+        graphs={"blob": blobs},
+        weights={"layout": layout != "caffe"},
+        weighted={"widen": widen, "widen-from": widen_from},
+    )
+    if kind == "weights" and weights and not model:
+        edits = (shapes, widen, widen_from, partial, random_weights, phase != "test", dialect, stages, level, plugins)
+        print(plain(exporting.convert_weights(weights, output, layout, needs_model=any(edits))))
+        return
+    source = ModelSource.find(
+        model or "edges",
+        weights,
+        dialect,
+        level=level,
+        stages=stages,
+        plugins=plugins,
+        partial=partial,
+        random_weights=random_weights,
+    )
+    if kind == "prototxt":
+        print(plain(exporting.export_prototxt(source, output, phase, shapes or (), blobs or ())))
+        return
+    net, stored, fixed = exporting.net_to_export(source, output, phase, shapes or (), widen_from or widen)
+    if kind == "weights":
+        print(plain(exporting.export_weights(net, stored, output, layout)))
+        return
+
+    from caffe_compat.converters.adapting import model_info
+    from caffe_compat.converters.onnx_export import export_onnx
+    from caffe_compat.inference.network import calibration
+
+    overrides, info = frames.preprocessing(mean, input_scale, channels, None), model_info(net)
+    overrides.apply(info)
+    report = export_onnx(
+        net,
+        output,
+        blobs or None,
+        fixed=fixed,
+        opset=opset,
+        dtype=dtype,
+        model_info=info,
+        preprocess=preprocess,
+        precision=precision,
+        calibration=calibration(source, overrides) if precision == "fast" else None,
+    )
+    print(plain(str(report)))

@@ -1,0 +1,121 @@
+"""pycaffe's Blob: values and gradients as NumPy arrays that may be written to."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.layers.base import MAX_BLOB_VALUES, Shape, show_shape
+
+Array = NDArray[np.float32]
+
+
+class Memory:
+    """A blob's data or its diff. A result stays a tensor until someone asks for the array.
+
+    From then on, as in Caffe, that array shows every later result of no greater size.
+    """
+
+    def __init__(self) -> None:
+        self._buffer: Array | None = None
+        self._tensor: Tensor | None = None
+
+    @property
+    def is_watched(self) -> bool:
+        return self._buffer is not None
+
+    def array(self, shape: Shape) -> Array:
+        size = math.prod(shape)
+        if self._buffer is None or self._buffer.size < size:
+            self._buffer = np.zeros(size, np.float32)
+        array = self._buffer[:size].reshape(shape)
+        tensor, self._tensor = self._tensor, None
+        if tensor is not None and tensor.numel() >= size:
+            torch.from_numpy(array).copy_(tensor if tensor.shape == shape else tensor.flatten()[:size].view(shape))
+        return array
+
+    def read(self, shape: Shape, device: torch.device) -> Tensor:
+        """The values now. Later writes to the array do not change the tensor."""
+        if self._tensor is not None and self._tensor.shape == shape:
+            return self._tensor.to(device)
+        if self._tensor is None and self._buffer is None:
+            return torch.zeros(shape, device=device)
+        return torch.from_numpy(self.array(shape)).to(device, copy=True)
+
+    def write(self, tensor: Tensor) -> None:
+        self._tensor = tensor.detach()
+        if self.is_watched:
+            self.array(tuple(tensor.shape))
+
+
+class Blob:
+    def __init__(self, shape: Sequence[int] = ()) -> None:
+        self.shape: Shape = tuple(shape)
+        self.values, self.gradients = Memory(), Memory()
+
+    @property
+    def data(self) -> Array:
+        return self.values.array(self.shape)
+
+    @data.setter
+    def data(self, values: Any) -> None:  # lets `blob.data *= 2` work
+        self.data[...] = values
+
+    @property
+    def diff(self) -> Array:
+        return self.gradients.array(self.shape)
+
+    @diff.setter
+    def diff(self, values: Any) -> None:
+        self.diff[...] = values
+
+    def reshape(self, *sizes: int) -> None:
+        shape = tuple(map(operator.index, sizes))
+        if min(shape, default=0) < 0 or math.prod(shape) > MAX_BLOB_VALUES:
+            raise CaffeCompatError(f"a blob cannot be {show_shape(shape)}; the limit is {MAX_BLOB_VALUES:,} values")
+        self.shape = shape
+
+    def assign(self, tensor: Tensor) -> None:
+        """Take the tensor's shape and values."""
+        self.shape = tuple(tensor.shape)
+        self.values.write(tensor)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def num(self) -> int:
+        return self._legacy_size(0)
+
+    @property
+    def channels(self) -> int:
+        return self._legacy_size(1)
+
+    @property
+    def height(self) -> int:
+        return self._legacy_size(2)
+
+    @property
+    def width(self) -> int:
+        return self._legacy_size(3)
+
+    def _legacy_size(self, axis: int) -> int:
+        if len(self.shape) > 4:
+            raise CaffeCompatError(f"a blob of {show_shape(self.shape)} has no num, channels, height and width")
+        return (*self.shape, 1, 1, 1, 1)[axis]
+
+    def __repr__(self) -> str:
+        return f"<Blob {show_shape(self.shape)}>"
+
+
+class BlobVec(list[Blob]):
+    def add_blob(self, *sizes: int) -> None:
+        self.append(blob := Blob())
+        blob.reshape(*sizes)

@@ -1,0 +1,244 @@
+"""`caffe.Net`: the layers of a `caffe_compat.Net`, run one at a time between blobs that scripts can read and write."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+
+import caffe_compat.net
+from caffe_compat.converters.caffemodel import write_caffemodel
+from caffe_compat.converters.fitting import Fit, apply_weights, weights_of
+from caffe_compat.converters.formats import read_weights
+from caffe_compat.converters.hdf5 import write_hdf5
+from caffe_compat.converters.stored import Weights
+from caffe_compat.data.loader import Feed
+from caffe_compat.errors import CaffeCompatError, listing, suggest
+from caffe_compat.files import PathLike
+from caffe_compat.layers.host_blob import Array, Blob, BlobVec
+from caffe_compat.layers.python import IN_PYCAFFE
+from caffe_compat.layers.python import UserLayer as Layer
+from caffe_compat.pycaffe import TEST, TRAIN, process
+from caffe_compat.pycaffe.passes import Passes
+from caffe_compat.pycaffe.weight_blob import WeightBlob
+from caffe_compat.schema.definition import read_definition
+from caffe_compat.schema.state import net_state
+from caffe_compat.schema.text import read_prototxt
+
+__all__ = ["Layer", "Net"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LayerView:
+    """An item of `net.layers`."""
+
+    type: str
+    blobs: BlobVec
+
+
+@contextmanager
+def importing_python_layers() -> Iterator[None]:
+    token = IN_PYCAFFE.set(True)
+    try:
+        yield
+    finally:
+        IN_PYCAFFE.reset(token)
+
+
+class Net:
+    """`Net(prototxt, phase, weights=...)`, or the older `Net(prototxt, weights, phase)`.
+
+    `module` is the torch module that does the work.
+    """
+
+    def __init__(self, network_file: PathLike, *arguments: Any, **options: Any) -> None:
+        if arguments and not isinstance(arguments[0], int):
+            options["weights"], arguments = arguments[0], arguments[1:]
+        self._open(network_file, *arguments, **options)
+
+    def _open(
+        self,
+        network_file: PathLike,
+        phase: int | None = None,
+        level: int = 0,
+        stages: Iterable[str] | None = None,
+        weights: PathLike | None = None,
+        dialect: str | None = None,
+    ) -> None:
+        if phase not in (TRAIN, TEST):
+            raise CaffeCompatError(f"{network_file}: give the phase, caffe.TRAIN or caffe.TEST")
+        read_prototxt(network_file)
+        stored = None if weights is None else read_weights(weights)
+        types = stored.types.values() if stored else ()
+        definition = read_definition(network_file, dialect or process.settings.dialect, types)
+        state = ("train" if phase == TRAIN else "test", level, tuple(stages or ()))
+        with importing_python_layers():
+            feed = Feed(definition, net_state(definition.proto, *state), seed=process.settings.seed)
+            module = caffe_compat.net.Net(definition, *state, feed.shapes, fill=stored is None)
+        self._attach(Passes(module, feed))
+        if stored:
+            module.fill(self._copy(stored).unset)
+
+    @classmethod
+    def around(cls, passes: Passes) -> "Net":
+        """The face of a module that exists already."""
+        net = cls.__new__(cls)
+        net._attach(passes)
+        return net
+
+    def _attach(self, passes: Passes) -> None:
+        self.module, self.passes = passes.module, passes
+        self.blobs: OrderedDict[str, Blob] = OrderedDict(passes.blobs)
+        self._layer_names = [node.name for node in passes.nodes]
+        self._blob_names = list(self.blobs)
+        self.layers = [LayerView(node.type, BlobVec(passes.weights_of(node))) for node in passes.nodes]
+        self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
+        self.params = OrderedDict((name, layer.blobs) for name, layer in self.layer_dict.items() if layer.blobs)
+        self.top_names = OrderedDict((node.name, node.tops) for node in passes.nodes)
+        self.bottom_names = OrderedDict((node.name, node.bottoms) for node in passes.nodes)
+        self.inputs = [top for node in passes.nodes if node.type == "Input" for top in node.tops]
+        self.blob_loss_weights: OrderedDict[str, float] = OrderedDict()
+        unread: set[str] = set()
+        for node in passes.nodes:
+            self.blob_loss_weights.update(zip(node.tops, node.loss_weights, strict=True))
+            unread.difference_update(node.bottoms)
+            unread.update(node.tops)
+        self.outputs = sorted(unread)
+
+    def reshape(self) -> None:
+        """Give every blob the shape that follows from the inputs'. `forward` does so too."""
+        self.passes.reshape()
+
+    def forward(
+        self, blobs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **inputs: Any
+    ) -> dict[str, Array]:
+        """Run the layers from `start` to `end`. Gives the outputs, or the tops of `end`, and `blobs`."""
+        first, last = self._position(start, 0), self._position(end, len(self.layers) - 1)
+        for name, values in self._checked(inputs, self.inputs, "inputs"):
+            self.blobs[name].data[...] = values
+        self._forward(first, last)
+        wanted = self.outputs if end is None else self.top_names[end]
+        return {name: self.blobs[name].data for name in (*wanted, *(blobs or ()))}
+
+    def backward(
+        self, diffs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **outputs: Any
+    ) -> dict[str, Array]:
+        """Pass gradients from `start` back to `end`. Gives those of the inputs, or the bottoms of `end`, and `diffs`."""
+        first, last = self._position(start, len(self.layers) - 1), self._position(end, 0)
+        for name, values in self._checked(outputs, self.outputs, "outputs"):
+            self.blobs[name].diff[...] = values
+        self._backward(first, last)
+        wanted = self.inputs if end is None else self.bottom_names[end]
+        return {name: self.blobs[name].diff for name in (*wanted, *(diffs or ()))}
+
+    def _forward(self, start: int, end: int) -> float:
+        return self.passes.forward(start, end)
+
+    def _backward(self, start: int, end: int) -> None:
+        self.passes.backward(start, end)
+
+    def forward_all(self, blobs: Sequence[str] | None = None, **inputs: Any) -> dict[str, Array]:
+        """`forward` on any number of samples, a batch at a time."""
+        return _joined(
+            [_copies(self.forward(blobs, **batch)) for batch in self._batches(inputs)], inputs, self._batch_size
+        )
+
+    def forward_backward_all(
+        self, blobs: Sequence[str] | None = None, diffs: Sequence[str] | None = None, **given: Any
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """`forward` and `backward` on any number of samples: `given` has inputs, and the outputs' gradients."""
+        sides = ({name: given[name] for name in names if name in given} for names in (self.inputs, self.outputs))
+        values, gradients = [], []
+        for inputs, outputs in zip_longest(*map(self._batches, sides), fillvalue=dict[str, Any]()):
+            values.append(_copies(self.forward(blobs, **inputs)))
+            gradients.append(_copies(self.backward(diffs, **outputs)))
+        return _joined(values, given, self._batch_size), _joined(gradients, given, self._batch_size)
+
+    def set_input_arrays(self, data: Array, labels: Array) -> None:
+        """Give a MemoryData layer its samples."""
+        self.passes.feed.set_arrays(data, labels)
+
+    def clear_param_diffs(self) -> None:
+        for blob in self.passes.weights.values():
+            blob.gradients.write(torch.zeros(blob.shape))
+
+    def copy_from(self, weights_file: PathLike) -> None:
+        """As in Caffe, layers that only one side has are passed over, though with a warning; a wrong shape is an error."""
+        self._copy(read_weights(weights_file))
+
+    load_hdf5 = copy_from
+
+    def share_with(self, other: "Net") -> None:
+        """Use the very weights of `other`'s layers of the same names."""
+        for name in self.params.keys() & other.params.keys():
+            ours, theirs = self.params[name], other.params[name]
+            if [blob.shape for blob in ours] != [blob.shape for blob in theirs]:
+                raise CaffeCompatError(f"cannot share layer {name!r}: it has {ours} here and {theirs} there")
+            for blob, shared in zip(ours, theirs, strict=True):
+                assert isinstance(blob, WeightBlob) and isinstance(shared, WeightBlob)
+                self.passes.replace_weights(blob, shared)
+            ours[:] = theirs
+
+    def save(self, filename: PathLike) -> None:
+        with self.passes.syncing_weights():
+            write_caffemodel(filename, weights_of(self.module), self.module.definition.proto.name)
+
+    def save_hdf5(self, filename: PathLike) -> None:
+        with self.passes.syncing_weights():
+            write_hdf5(filename, weights_of(self.module))
+
+    def _copy(self, stored: Weights) -> Fit:
+        with self.passes.syncing_weights():
+            fit = apply_weights(self.module, stored, partial=True)
+        if fit.mismatched or (self.params and not fit.loaded):
+            raise CaffeCompatError(f"{stored.origin} does not fit {self.module.definition.origin}: {fit}")
+        if fit.problems:
+            logger.warning("%s: %s", stored.origin, fit)
+        return fit
+
+    def _position(self, layer: str | None, default: int) -> int:
+        if layer is not None and layer not in self.layer_dict:
+            raise CaffeCompatError(
+                f"{self.module.definition.origin}: no layer {layer!r}.{suggest(layer, self.layer_dict)}"
+            )
+        return default if layer is None else self._layer_names.index(layer)
+
+    def _checked(self, given: Mapping[str, Any], names: list[str], what: str) -> list[tuple[str, Any]]:
+        if given and given.keys() != set(names):
+            raise CaffeCompatError(f"give all of the {what} or none: {listing(names)}, not {listing(given)}")
+        for name, values in given.items():
+            if np.shape(values)[:1] != self.blobs[name].shape[:1]:
+                shapes = f"{np.shape(values)}, but the blob is {self.blobs[name].shape}"
+                raise CaffeCompatError(f"{name!r} is given as {shapes}; reshape the blob, or use forward_all")
+        return list(given.items())
+
+    @property
+    def _batch_size(self) -> int:
+        return next(iter(self.blobs.values())).shape[0]
+
+    def _batches(self, arrays: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """The last batch is filled up with zeros."""
+        size = self._batch_size
+        for start in range(0, len(next(iter(arrays.values()), ())), size):
+            parts = {name: np.asarray(array[start : start + size]) for name, array in arrays.items()}
+            yield {name: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)) for name, x in parts.items()}
+
+
+def _copies(results: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: array.copy() for name, array in results.items()}
+
+
+def _joined(batches: list[dict[str, Array]], given: Mapping[str, Any], batch_size: int) -> dict[str, Array]:
+    """One array a blob, without the padding. A blob that has no row for each sample, such as a loss, keeps all."""
+    if not batches:
+        raise CaffeCompatError("give at least one sample, by the name of its blob")
+    count = len(next(iter(given.values())))
+    joined = {name: np.concatenate([np.atleast_1d(batch[name]) for batch in batches]) for name in batches[0]}
+    return {name: x[:count] if batches[0][name].shape[:1] == (batch_size,) else x for name, x in joined.items()}
