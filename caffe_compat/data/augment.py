@@ -18,8 +18,13 @@ _GEOMETRIC = ("flip", "flip_vertical", "quarter_turns", "rotate", "scale", "stre
 _PHOTOMETRIC = ("noise", "brightness", "contrast", "gamma", "color", "saturation")
 _LIMITS = {
     **dict.fromkeys(("scale", "stretch", "gamma", "color"), (0.01, 100.0)),
-    "noise": (0.0, 1.0), "contrast": (-1.0, 100.0), "saturation": (0.0, 100.0), "brightness": (0.0, 1.0),
-    "rotate": (0.0, 360.0), "translate": (0.0, 1.0), "photometric_share": (0.0, 1.0),
+    "noise": (0.0, 1.0),
+    "contrast": (-1.0, 100.0),
+    "saturation": (0.0, 100.0),
+    "brightness": (0.0, 1.0),
+    "rotate": (0.0, 360.0),
+    "translate": (0.0, 1.0),
+    "photometric_share": (0.0, 1.0),
     **dict.fromkeys(("crop_size", "crop_height", "crop_width"), (1.0, MAX_CROP)),
 }
 _NOISE_UNIT = 32
@@ -77,8 +82,22 @@ class Draw:
     seed: int = 0
 
     def _warp(self, array: Array, interpolation: int, border: int, outside: float = 0) -> Array:
-        warped = cv2.warpAffine(array, self.matrix, self.size[::-1], None, interpolation, border, (outside,) * 4)
+        warped = self._cut(array)
+        if warped is None:
+            warped = cv2.warpAffine(array, self.matrix, self.size[::-1], None, interpolation, border, (outside,) * 4)
         return warped.reshape(*self.size, *array.shape[2:])
+
+    def _cut(self, array: Array) -> Array | None:
+        """The result by plain copying, if this draw only flips and crops within the picture."""
+        (across, skew, x), (shear, down, y) = self.matrix.tolist()
+        if skew or shear or abs(across) != 1 or abs(down) != 1 or x % 1 or y % 1:
+            return None
+        height, width = self.size
+        top, left = int(-y if down > 0 else y - height + 1), int(-x if across > 0 else x - width + 1)
+        if min(top, left) < 0 or top + height > array.shape[0] or left + width > array.shape[1]:
+            return None
+        window = array[top : top + height, left : left + width]
+        return window.copy() if across == down == 1 else cv2.flip(window, -1 if across == down else int(across < 0))
 
     def picture(self, picture: Array, frame: int = 0) -> Array:
         """A uint8 picture. Each `frame` of a sample gets the same tones and its own noise."""
@@ -88,7 +107,7 @@ class Draw:
         picture = self._warp(picture, cv2.INTER_LINEAR, cv2.BORDER_REFLECT_101)
         in_color = picture.shape[2:] == (3,)
         if self.saturation != 1 and in_color:
-            picture = cv2.transform(picture, self.saturation * np.eye(3) + (1 - self.saturation) / 3)
+            picture = cv2.addWeighted(picture, self.saturation, _grey(picture), 1 - self.saturation, 0)
         if self.tones is not None:
             picture = cv2.LUT(picture, self.tones if in_color else self.tones[:, 0, 1].copy()).reshape(picture.shape)
         return add_noise(picture, self.noise, self.seed + 100_003 * frame) if self.noise else picture
@@ -99,7 +118,8 @@ class Draw:
             flow = self._warp(flow, cv2.INTER_LINEAR, cv2.BORDER_REPLICATE)
         else:
             flow = self._warp(flow, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, outside)
-        return cv2.transform(flow, self.matrix[:, :2])
+        linear = self.matrix[:, :2]
+        return flow if np.array_equal(linear, np.eye(2)) else cv2.transform(flow, linear)
 
     def classes(self, labels: Array, outside: float) -> Array:
         """A map of class numbers, with `outside` where the source does not reach."""
@@ -174,6 +194,10 @@ class Augmenter:
             linear = cv2.getRotationMatrix2D((0, 0), rng.uniform(-param.rotate, param.rotate), 1)[:, :2] @ linear
         # A whole shift keeps plain crops and flips free of blur.
         return np.column_stack([linear, np.rint((window - 1) / 2 - linear @ centre)])
+
+
+def _grey(picture: Array) -> Array:
+    return cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
 
 
 def _log_uniform(rng: np.random.Generator, bounds: Any) -> float:

@@ -25,7 +25,7 @@ def motion_cues(
 ) -> NDArray[np.int8]:
     """The maps named in CUES, as (15, H, W) whole numbers. Each is squashed so that 0.1 and 100 pixels both show.
 
-    Frames are (H, W, 3) from 0 to 255, in any one channel order. Flows are (H, W, 2) in pixels.
+    Frames are (H, W, 3) RGB from 0 to 255. Flows are (H, W, 2) in pixels.
     """
     height, width = frame.shape[:2]
     frame, next_frame = (
@@ -40,7 +40,7 @@ def motion_cues(
     )
     coarse = cv2.resize(flow, (-(-width // _SURROUNDINGS_STEP), -(-height // _SURROUNDINGS_STEP)))
     surroundings = cv2.resize(cv2.GaussianBlur(coarse, (0, 0), 2.5), (width, height))
-    grey = cv2.copyMakeBorder(cv2.transform(frame, np.full((1, 3), 1 / 3)), 1, 1, 1, 1, cv2.BORDER_REPLICATE)
+    grey = cv2.copyMakeBorder(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), 1, 1, 1, 1, cv2.BORDER_REPLICATE)
     padded = cv2.copyMakeBorder(flow, 1, 1, 1, 1, cv2.BORDER_REPLICATE)
     cues = np.empty((len(CUES), height, width), np.int8)
     rows = (each.reshape(len(each), -1) for each in (frame, next_frame, warped, padded, returned, surroundings))

@@ -86,7 +86,10 @@ def _train() -> Draft:
     davis = {"source": "$DAVIS", "split": "train", "skip": HELD_OUT}
     wider = {"rotate": 20, "scale": {"min": 0.6, "max": 1.4}, "stretch": {"min": 0.8, "max": 1.25}}
     mix = [
-        {"source": "$SCENES", "weight": 0.85},
+        # Most are only cut and flipped, which is quicker and leaves the flow's flaws at their true size.
+        {"source": "$SCENES", "weight": 0.5},
+        {"source": "$SCENES", "weight": 0.15, "augment_param": {"flip_vertical": True}},
+        {"source": "$SCENES", "weight": 0.2, "augment_param": {"rotate": 25, "scale": {"min": 0.85, "max": 1.3}}},
         {**davis, "weight": 0.14, "both_directions": True, "augment_param": wider},
         {**davis, "weight": 0.01, "still": True},
     ]
@@ -106,8 +109,6 @@ def _train() -> Draft:
             "crop_height": 320,
             "crop_width": 384,
             "flip": True,
-            "rotate": 10,
-            "scale": {"min": 0.85, "max": 1.25},
             "brightness": 0.04,
             "contrast": {"min": -0.3, "max": 0.2},
             "gamma": {"min": 0.7, "max": 1.4},

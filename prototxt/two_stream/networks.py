@@ -12,9 +12,16 @@ DYNAMIC = "flow_"
 STREAM_LAYERS = ("conv*", "score-dsn*", "new-score-weighting")
 HED_MEAN = [104.00699, 116.66877, 122.67892]
 THESIS_AUGMENTATION = {
-    "flip": True, "rotate": 17, "scale": {"min": 0.9, "max": 1.5}, "translate": 0.2, "one_geometric": True,
-    "noise": {"min": 0, "max": 0.04}, "brightness": 0.2, "contrast": {"min": -0.8, "max": 0.4},
-    "gamma": {"min": 0.7, "max": 1.5}, "color": {"min": 0.5, "max": 2},
+    "flip": True,
+    "rotate": 17,
+    "scale": {"min": 0.9, "max": 1.5},
+    "translate": 0.2,
+    "one_geometric": True,
+    "noise": {"min": 0, "max": 0.04},
+    "brightness": 0.2,
+    "contrast": {"min": -0.8, "max": 0.4},
+    "gamma": {"min": 0.7, "max": 1.5},
+    "color": {"min": 0.5, "max": 2},
 }
 _ROLES = {"data": ("IMAGE", 3), "flow": ("FLOW", 2), "rgbflow": ("COLOR_FLOW", 3)}
 _DEPLOYED = {"phase": "TEST", "not_stage": ["val"]}

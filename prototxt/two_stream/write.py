@@ -11,9 +11,7 @@ HED_WEIGHTS = "hed_pretrained_bsds.caffemodel"
 
 
 def stage(name: str, source: str = "", flow: str = "", **settings: Any) -> dict[str, Any]:
-    """A stage of a curriculum. It is validated on the held-out part of its own data."""
-    data = {"solver": {"set": [f"*_scenes.scene_data_param.source='{source}'"]}} if source else {}
-    return {"name": name} | ({"flow": flow} if flow else {}) | settings | data
+    return {"name": name} | ({"source": source} if source else {}) | {"flow": flow} | settings
 
 
 def _solver(task: str, network: str, comment: str, result: str = "", **settings: Any) -> tuple[str, str]:
@@ -21,7 +19,7 @@ def _solver(task: str, network: str, comment: str, result: str = "", **settings:
     text = message_text(
         pb.SolverParameter,
         comment,
-        net=f"../{network}.prototxt",
+        net=f"{network}.prototxt",
         **({"train_state": {"stage": stages}} if stages else {}),
         test_state=[{"stage": ["val", *stages]}],
         test_iter=[100],
@@ -34,7 +32,7 @@ def _solver(task: str, network: str, comment: str, result: str = "", **settings:
         snapshot_prefix=f"{task}_{result}",
         **settings,
     )
-    return f"{task}/{result}_solver.prototxt", text
+    return f"{task}_{result}_solver.prototxt", text
 
 
 def _solvers(task: str) -> Iterable[tuple[str, str]]:
@@ -53,18 +51,17 @@ def _solvers(task: str) -> Iterable[tuple[str, str]]:
         lessons = [stage(name, name, f"flow/FlowNet2/{name}") for name in sets]
         lessons.insert(0, stage("truth", sets[0], "true", base_lr=1e-7))
         for lesson in lessons[:2]:
-            lesson["solver"]["set"].append("*_scenes.scene_data_param.flow_as_objects=true")
+            lesson["solver"] = {"set": ["*_scenes.scene_data_param.flow_as_objects=true"]}
         dynamic = basic | {"base_lr": 1e-8, "curriculum": lessons}
         comment, last_flow = "From flat rigid motion to real video.", lessons[-1]["flow"]
-    given_flow = {"set": [f"*_scenes.scene_data_param.flow='{last_flow}'"]}
+    given_flow = {"set": [f"*_scenes.scene_data_param.flow={last_flow}"]}
     yield _solver(task, "dynamic_flow", comment, **dynamic)
     if motion:
         yield _solver(task, "dynamic_rgbflow", "HED, fine-tuned on coloured flow.", **from_hed, **basic, **given_flow)
         kinds = ("rigid-2d", "rigid-3d", "non-rigid")
         easy = [stage("truth", kinds[0], "true"), *(stage(kind, kind, "dis") for kind in kinds)]
         comment = "The curriculum on three folders from `caffe-compat synthesize --motion KIND -o KIND`."
-        no_split = {"set": ["*_scenes.scene_data_param.split=''"]}
-        yield _solver(task, "dynamic_flow", comment, "synthetic", **basic, **no_split, curriculum=easy)
+        yield _solver(task, "dynamic_flow", comment, "synthetic", **basic, curriculum=easy)
     else:
         yield _solver(task, "dynamic_rgbflow", comment, **from_hed, **dynamic)
 

@@ -10,8 +10,14 @@ from caffe_compat.data.augment import Augmenter, Draw
 from caffe_compat.schema.messages import pb
 
 EVERYTHING = {
-    "flip": True, "flip_vertical": True, "quarter_turns": True, "rotate": 180, "translate": 0.05,
-    "scale": {"min": 0.7, "max": 2}, "stretch": {"min": 0.7, "max": 1.4}, "crop_size": 48,
+    "flip": True,
+    "flip_vertical": True,
+    "quarter_turns": True,
+    "rotate": 180,
+    "translate": 0.05,
+    "scale": {"min": 0.7, "max": 2},
+    "stretch": {"min": 0.7, "max": 1.4},
+    "crop_size": 48,
 }
 seeds = st.integers(0, 10_000)
 
@@ -67,6 +73,13 @@ def test_crops_are_exact_copies_and_reach_every_place():
         assert np.array_equal(cut, change.classes(picture, 255))
         corners.add((row, column))
     assert len(corners) == 3 * 4
+
+
+@given(seeds)
+def test_flips_agree_with_the_matrix(seed):
+    picture = smooth_picture((9, 12))
+    change = draw(seed, picture.shape, flip=True, flip_vertical=True, crop_height=5, crop_width=8)
+    assert np.array_equal(change.picture(picture), cv2.warpAffine(picture, change.matrix, (8, 5)))
 
 
 def test_without_settings_nothing_changes():
