@@ -175,6 +175,12 @@ class Net(nn.Module):
             with self.blaming(param.layer.spec):
                 fill(param.tensor, param.layer.fillers[param.index], generator)
 
+    def randomize(self, seed: int = 0) -> None:
+        """Seeded weights for a network that has none: as `fill`, but never all zeros, and with sound statistics."""
+        generator = torch.Generator().manual_seed(seed)
+        for param in self.params:
+            fill(param.tensor, param.layer.random_fillers()[param.index], generator)
+
     @contextmanager
     def blaming(self, spec: Message) -> Iterator[None]:
         """Name the file, line and layer in users' errors, and in torch's complaints about shapes."""

@@ -77,6 +77,17 @@ class Layer(nn.Module):
             self.blobs.seen_as[index] = tuple(self.blobs[index].shape)
         self.blobs[index] = blob
 
+    def random_fillers(self) -> list[Message | Tensor]:
+        """For random weights that give finite, lively results. Deploy files often name no filler, which means zeros."""
+        return [
+            pb.FillerParameter(type="xavier") if blob.ndim > 1 and _is_zeros(filler) else filler
+            for blob, filler in zip(self.blobs, self.fillers, strict=True)
+        ]
+
+    def fit_stored(self, blobs: list[Any]) -> list[Any]:
+        """A weight file's arrays for this layer, before they are compared with its blobs and copied."""
+        return blobs
+
     def forget(self) -> None:
         """Drop whatever the layer carries from one call to the next."""
 
@@ -127,6 +138,14 @@ class Sink(Layer):
 
     def forward(self, *bottoms: Tensor) -> tuple[()]:
         return ()
+
+
+def _is_zeros(filler: Message | Tensor) -> bool:
+    return not isinstance(filler, Tensor) and filler.type == "constant" and filler.value == 0
+
+
+def constant_fillers(*values: float) -> list[Message | Tensor]:
+    return [pb.FillerParameter(value=value) for value in values]
 
 
 def as_tuple(tops: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, require_channels, show_shape
+from caffe_compat.layers.base import Layer, Shape, constant_fillers, require_channels, show_shape
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.layers.scaling import Scale
-from caffe_compat.schema.messages import enum_name
+from caffe_compat.schema.messages import Message, enum_name
 
 
 def by_batch(x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,6 +45,9 @@ class BatchNorm(Layer):
         channels = bottoms[0][1:2] or (1,)
         for shape in (channels, channels, (1,)):
             self.add_blob(shape, learned=False)
+
+    def random_fillers(self) -> list[Message | Tensor]:
+        return constant_fillers(0, 1, 1)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require_channels((*bottoms[0], 1), len(self.blobs[0]))
@@ -86,6 +89,9 @@ class SegNetBN(Layer):
         if not self.learning and len(self.spec.top) > 1:
             raise CaffeCompatError("only bn_mode LEARN has the mean and variance as further tops")
 
+    def random_fillers(self) -> list[Message | Tensor]:
+        return constant_fillers(1, 0)
+
     @staticmethod
     def _four_axes(shape: Shape) -> Shape:
         if len(shape) > 4:
@@ -124,6 +130,9 @@ class PSPNetBN(Layer):
         self.add_blob(shape, settings.bias_filler)
         self.add_blob(shape, learned=False)
         self.add_blob(shape, float(self.frozen), learned=False)
+
+    def random_fillers(self) -> list[Message | Tensor]:
+        return constant_fillers(1, 0, 0, 1)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require_channels(bottoms[0], self.blobs[0].shape[1])

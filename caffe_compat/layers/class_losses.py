@@ -4,17 +4,16 @@ import math
 from collections.abc import Sequence
 
 import torch
-from google.protobuf.message import DecodeError
 from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.files import read_bytes
 from caffe_compat.layers.base import Layer, Shape, canonical_axis, refuse_fields, require_positive, show_shape
+from caffe_compat.layers.fillers import read_blob
 from caffe_compat.layers.indices import checked_indices
 from caffe_compat.layers.losses import Loss
 from caffe_compat.layers.registry import register_layer
-from caffe_compat.schema.messages import enum_name, pb
+from caffe_compat.schema.messages import enum_name
 
 # Caffe floors a probability before it takes the logarithm: at FLT_MIN in SoftmaxWithLoss, and at this elsewhere.
 LEAST_PROBABILITY = 1e-20
@@ -97,7 +96,7 @@ class InfogainLoss(ClassLoss):
         self.axis = canonical_axis(settings.axis, len(bottoms[0]))
         if len(bottoms) == 2 and not settings.source:
             raise CaffeCompatError("needs its matrix as a third bottom, or as the file `source`")
-        matrix = _read_matrix(settings.source) if len(bottoms) == 2 else None
+        matrix = read_blob(settings.source).flatten() if len(bottoms) == 2 else None
         count, classes = math.prod(bottoms[2]) if matrix is None else len(matrix), bottoms[0][self.axis]
         if count != classes**2:
             raise CaffeCompatError(f"the matrix has {count} values, but {classes} classes need {classes**2}")
@@ -110,14 +109,6 @@ class InfogainLoss(ClassLoss):
         rows, labels, valid = as_rows(scores, labels, self.axis, self.ignored)
         matrix = (given[0] if self.matrix is None else self.matrix).detach().reshape(-1, rows.shape[1])
         return self.results(-(matrix[labels] * self.logarithms(rows)).sum(1), valid, scores)
-
-
-def _read_matrix(path: str) -> Tensor:
-    try:
-        blob = pb.BlobProto.FromString(read_bytes(path, 1 << 28))
-    except DecodeError:
-        raise CaffeCompatError(f"{path}: not a binaryproto file, or a damaged one") from None
-    return torch.tensor(blob.data or blob.double_data)
 
 
 @register_layer("LegacyInfogainLoss")

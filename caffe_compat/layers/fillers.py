@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 
 import torch
+from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError, suggest
-from caffe_compat.schema.messages import Message, enum_name
+from caffe_compat.files import read_bytes
+from caffe_compat.schema.messages import Message, enum_name, pb
 
 BILINEAR = ("bilinear", "legacy_bilinear")
 FILLERS = ("constant", "uniform", "gaussian", "positive_unitball", "xavier", "msra", "diagonal", *BILINEAR)
@@ -59,6 +61,16 @@ def fill(blob: Tensor, filler: Message | Tensor, generator: torch.Generator | No
                 blob[index, index] = filler.diag_val[index] if index < len(filler.diag_val) else 1
         case _:
             blob.copy_(bilinear_kernel(blob.shape[3], legacy=filler.type == "legacy_bilinear"))
+
+
+def read_blob(path: str) -> Tensor:
+    """The values in a binaryproto file that a layer's settings name."""
+    try:
+        blob = pb.BlobProto.FromString(read_bytes(path, 1 << 26))
+        shape = tuple(blob.shape.dim) or (blob.num, blob.channels, blob.height, blob.width)
+        return torch.tensor(blob.data or blob.double_data).reshape(shape)
+    except (DecodeError, RuntimeError):
+        raise CaffeCompatError(f"{path}: not a binaryproto file, or a damaged one") from None
 
 
 def bilinear_kernel(size: int, legacy: bool = False) -> Tensor:

@@ -67,6 +67,15 @@ class ImageLabelmapData(ImageData):
         return self.with_map(self.listed_picture())
 
 
+@register_layer("FloData")
+class FloData(ImageData):
+    tops = (1, 1)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        batch, _, *size = self.listed_picture()
+        return [(batch, 2, *size)]
+
+
 @register_layer("DenseImageData")
 class DenseImageData(Pictures):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

@@ -116,7 +116,7 @@ class Alignment:
                 self.grids[top] = (Grid(), Grid())
                 continue
             if len(layer.bottom) == _WITH_REFERENCE.get(layer.type):
-                self.grids[top] = self.grids.get(layer.bottom[-1])
+                self.grids[top] = None if _rounds_up(layer) else self.grids.get(layer.bottom[-1])
                 continue
             pairwise = layer.type in ("Convolution", "Deconvolution") and index < len(layer.bottom)
             before = self.grids.get(layer.bottom[index if pairwise else 1 if layer.type == "Axpy" else 0])
@@ -157,7 +157,11 @@ def _resizing_moves(layer: Message) -> list[tuple[Fraction, Fraction]] | None:
     upsample, resample = layer.upsample_param, layer.resample_param
     factors = [upsample.scale_h or upsample.scale, upsample.scale_w or upsample.scale]
     if layer.type == "Resample":
-        factors = [0 if resample.height else resample.factor] * 2
+        factors = [0 if resample.height or _rounds_up(layer) else resample.factor] * 2
     if not all(0 < factor <= MAX_WINDOW for factor in factors):
         return None
     return [(step, (step - 1) / 2) for step in (1 / Fraction(factor) for factor in factors)]  # the edges coincide
+
+
+def _rounds_up(layer: Message) -> bool:
+    return bool(layer.resample_param.height_multiple * layer.resample_param.width_multiple != 1)

@@ -1,17 +1,20 @@
 """Prototxt text to messages and back, with errors that name the line and the nearest field."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from google.protobuf import text_format
 
-from caffe_compat.errors import CaffeCompatError, suggest
+from caffe_compat.errors import CaffeCompatError, located, suggest
 from caffe_compat.files import PathLike, read_text
 from caffe_compat.schema.messages import Message, copied, pb
+from caffe_compat.schema.templates import fill_variables
 
 MAX_TEXT_BYTES = 4 << 20
 MAX_NESTING = 32
+_INLINE_NETS = ("net_param", "train_net_param", "test_net_param")
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|\w+|[{}<>\n]""")
 _UNKNOWN_FIELD = re.compile(r'Message type "caffe\.([\w.]+)" has no field named "(\w+)"')
@@ -53,10 +56,19 @@ def _outline(text: str, origin: PathLike) -> list[_Block]:
     return stack[0].children
 
 
+def _networks(message: Message, blocks: list[_Block]) -> Iterator[tuple[Message, list[_Block]]]:
+    """A parsed network, or those written inside a solver, each with its blocks."""
+    if isinstance(message, pb.NetParameter):
+        yield message, blocks
+    for name in _INLINE_NETS if isinstance(message, pb.SolverParameter) else ():
+        nets = getattr(message, name) if name == "test_net_param" else [getattr(message, name)]
+        yield from zip(nets, (block.children for block in blocks if block.name == name), strict=False)
+
+
 def _layers(message: Message, blocks: list[_Block]) -> Iterator[tuple[Message, _Block]]:
-    """The layers of a parsed network, each with its block."""
-    for name in ("layer", "layers"):
-        yield from zip(getattr(message, name), (block for block in blocks if block.name == name), strict=False)
+    """The layers of a parsed network or solver, each with its block."""
+    for (net, children), name in itertools.product(_networks(message, blocks), ("layer", "layers")):
+        yield from zip(getattr(net, name), (block for block in children if block.name == name), strict=False)
 
 
 def _custom_blocks(layer: _Block) -> list[_Block]:
@@ -95,9 +107,12 @@ def parse_text(text: str, kind: Message, origin: PathLike = "prototxt") -> Messa
         raise CaffeCompatError(f"{origin}: this is a Git LFS pointer; fetch the real file with `git lfs pull`")
     if text.lstrip().startswith("<"):
         raise CaffeCompatError(f"{origin}: this is a web page, not a prototxt; download the raw file")
+    if kind is pb.NetParameter:
+        with located(origin):
+            text = fill_variables(text)
     blocks = _outline(text, origin)
-    is_net = kind is pb.NetParameter
-    custom = [block for layer in blocks for block in _custom_blocks(layer)] if is_net else []
+    inline = [layer for net in blocks if net.name in _INLINE_NETS for layer in net.children]
+    custom = [block for layer in (blocks if kind is pb.NetParameter else inline) for block in _custom_blocks(layer)]
     message = kind()
     try:
         text_format.Parse(_blanked(text, custom), message)
@@ -106,7 +121,7 @@ def parse_text(text: str, kind: Message, origin: PathLike = "prototxt") -> Messa
         raise CaffeCompatError(f"{origin}: {line}{_reworded(error, kind)}") from None
     except ValueError as error:
         raise CaffeCompatError(f"{origin}: {error}") from None
-    for layer, block in _layers(message, blocks) if is_net else ():
+    for layer, block in _layers(message, blocks):
         layer.source_line = block.line
         for child in _custom_blocks(block):
             body = text[child.body : child.end - 1].encode(errors="replace").decode()

@@ -2,6 +2,7 @@
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.schema.messages import Message, describe, enum_name, pb
+from caffe_compat.schema.templates import wire_frame
 from caffe_compat.schema.v0 import upgrade_v0
 
 # V1 types whose current name is not simply theirs in CamelCase.
@@ -26,6 +27,7 @@ def upgrade_syntax(net: Message) -> None:
     net.layer.extend(_from_v1(old) for old in upgrade_v0(net.layers))
     net.ClearField("layers")
     _inputs_to_layer(net)
+    wire_frame(net)
     for layer in net.layer:
         _gather_transform(layer)
 

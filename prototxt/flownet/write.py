@@ -1,0 +1,137 @@
+"""A narrow FlowNetC (Dosovitskiy et al. 2015), with batch normalisation so that it learns in minutes."""
+
+from typing import Any
+
+from caffe_compat.prototxt.blocks import batch_norm, conv
+from caffe_compat.prototxt.draft import Draft, message_text
+from caffe_compat.schema.messages import pb
+from caffe_compat.schema.templates import MULTIPLE
+
+# Three eighths of the paper's, by level: level n has stride 2^n.
+WIDTHS = {1: 24, 2: 48, 3: 96, 4: 192, 5: 192, 6: 384}
+LOSS_WEIGHTS = {6: 0.05, 5: 0.1, 4: 0.2, 3: 0.4, 2: 1}
+# The network predicts flow in units of this many pixels.
+UNIT = 20
+PICTURE = {"mean": [110], "scale": [1 / 64]}
+MODEL_INFO = {
+    "description": "Optical flow: a narrow FlowNetC",
+    "input": [{"name": "img0", "role": "IMAGE", **PICTURE}, {"name": "img1", "role": "NEXT_IMAGE", **PICTURE}],
+    "output": "flow",
+}
+ROUNDED = {"resample_param": {"height_multiple": MULTIPLE, "width_multiple": MULTIPLE}}
+
+
+def _activated(net: Draft, blob: str) -> str:
+    return net.add(f"{blob}_relu", "ReLU", batch_norm(net, blob), top=blob, negative_slope=0.1)
+
+
+def _unit(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, stride: int = 1) -> str:
+    return _activated(net, conv(net, name, bottom, outputs, kernel, stride=stride, bias_term=False))
+
+
+def _doubled(net: Draft, name: str, bottom: str, outputs: int, **settings: Any) -> str:
+    shape = {"num_output": outputs, "kernel_size": 4, "stride": 2, "pad": 1, "bias_term": False}
+    return net.add(name, "Deconvolution", bottom, **shape, **settings)
+
+
+def _body(net: Draft, first: str, second: str) -> dict[int, str]:
+    """The predictions by level."""
+    net.note("Both frames go through the same tower, as one batch.")
+    blob = net.add("frames", "Concat", first, second, axis=0)
+    near = _unit(net, "conv2", _unit(net, "conv1", blob, WIDTHS[1], 7, 2), WIDTHS[2], 5, 2)
+    far = _unit(net, "conv3", near, WIDTHS[3], 5, 2)
+    features = batch_norm(net, conv(net, "features", far, WIDTHS[3], 1, bias_term=False))
+    unit = net.add("unit_features", "Normalize", features, norm_param={"across_spatial": False})
+    for name, both in (("conv2", near), ("conv3", far), ("features_", unit)):
+        net.add(f"{both}_frames", "Slice", both, top=[f"{name}a", f"{name}b"], axis=0)
+    net.add("silence", "Silence", "conv2b", "conv3b", top=[])
+    skips = {2: "conv2a"}
+
+    net.note("Features of unit length are compared up to 64 pixels apart.")
+    reach = {"correlation_param": {"kernel_size": 1, "max_displacement": 8, "pad": 8}}
+    costs = net.add("corr", "Correlation", "features_a", "features_b", **reach)
+    costs = net.add("corr_scale", "Power", costs, top=costs, scale=2 * WIDTHS[3])
+    blob = net.add("concat3_in", "Concat", _unit(net, "conv_redir", "conv3a", 12, 1), costs)
+    blob = skips[3] = _unit(net, "conv3_1", blob, WIDTHS[3])
+    for level in (4, 5, 6):
+        blob = _unit(net, f"conv{level}", blob, WIDTHS[level], stride=2)
+        blob = skips[level] = _unit(net, f"conv{level}_1", blob, WIDTHS[level])
+
+    predictions: dict[int, str] = {}
+    for level in LOSS_WEIGHTS:
+        net.note(f"Refinement, stride {2**level}")
+        if predictions:
+            coarse = _doubled(net, f"deconv{level}", blob, WIDTHS[level], weight_filler={"type": "msra"})
+            smooth = {"group": 2, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
+            flow = _doubled(net, f"upsampled_flow{level + 1}", predictions[level + 1], 2, **smooth)
+            blob = net.add(f"concat{level}", "Concat", skips[level], _activated(net, coarse), flow)
+        small = {"weight_filler": {"type": "gaussian", "std": 0.001}, "param": [{"lr_mult": 0.2}, {"lr_mult": 0.2}]}
+        predictions[level] = conv(net, f"predict_flow{level}", blob, 2, **small)
+    return predictions
+
+
+def _full_size(net: Draft, name: str, prediction: str, **settings: Any) -> str:
+    pixels = net.add("flow_in_pixels", "Power", prediction, scale=UNIT, **settings)
+    return net.add(name, "Resample", pixels, "img0", resample_param={"antialias": False}, **settings)
+
+
+def _deploy() -> Draft:
+    net = Draft("flownet", model_info=MODEL_INFO)
+    net.note()
+    net.add("frames_in", "Input", top=["img0", "img1"], shape=[{"dim": [1, 3, 384, 512]}])
+    first, second = (net.add(f"{name}_rounded", "Resample", name, **ROUNDED) for name in ("img0", "img1"))
+    finest = _body(net, first, second)[2]
+    net.note("Back to the frame's size")
+    net.add("flow", "FlowScale", _full_size(net, "flow_resized", finest), "img0", **ROUNDED)
+    return net
+
+
+def _train() -> Draft:
+    comment = f"$SCENES and $UNSEEN are folders from `caffe-compat synthesize`, with sides that {MULTIPLE} divides."
+    net = Draft("flownet", comment, model_info=MODEL_INFO)
+    net.note()
+    tops, train, test = ["img0", "img1", "true_flow"], {"include": {"phase": "TRAIN"}}, {"include": {"phase": "TEST"}}
+    augment = {"flip": True, "flip_vertical": True}
+    for source, batch, settings in (("$SCENES", 32, train | {"augment_param": augment}), ("$UNSEEN", 10, test)):
+        data = {"source": source, "batch_size": batch, "label": ["FLOW"]}
+        net.add("scenes", "SceneData", top=tops, scene_data_param=data, **settings)
+    predictions = _body(net, "img0", "img1")
+
+    net.note("The end-point error at each level")
+    end_point = {"l2_per_location": True, "normalize_by_num_entries": True}
+    target = net.add("target", "Power", "true_flow", scale=1 / UNIT, **train)
+    for level, weight in LOSS_WEIGHTS.items():
+        shrunk = net.add(f"target{level}", "Downsample", target, predictions[level], **train)
+        settings = {"loss_weight": [weight], "l1_loss_param": end_point | {"epsilon": 1e-5}, **train}
+        net.add(f"loss{level}", "L1Loss", predictions[level], shrunk, **settings)
+
+    net.note("In pixels at full size, beside that of predicting no motion")
+    flow, exact = _full_size(net, "flow", predictions[2], **test), {"l1_loss_param": end_point | {"epsilon": 0}}
+    net.add("end_point_error", "L1Loss", flow, "true_flow", **exact, **test)
+    net.add("zero_flow_error", "L1Loss", "true_flow", loss_weight=[0], **exact, **test)
+    return net
+
+
+def files() -> dict[str, object]:
+    solver = message_text(
+        pb.SolverParameter,
+        net="train.prototxt",
+        type="AdamW",
+        base_lr=0.002,
+        momentum=0.9,
+        momentum2=0.99,
+        weight_decay=0.02,
+        clip_gradients=1,
+        lr_policy="cosine",
+        warmup_iter=100,
+        max_iter=20000,
+        precision="fast",
+        random_seed=1,
+        test_iter=[20],
+        test_interval=1000,
+        test_initialization=False,
+        display=200,
+        average_loss=200,
+        snapshot_prefix="flownet",
+    )
+    return {"deploy.prototxt": _deploy(), "train.prototxt": _train(), "solver.prototxt": solver}
