@@ -8,16 +8,18 @@ from caffe_compat.errors import CaffeCompatError
 if TYPE_CHECKING:
     from caffe_compat.converters.loading import load
     from caffe_compat.inference.detector import Detector
+    from caffe_compat.inference.segmenter import Segmenter
     from caffe_compat.layers import Layer, register_layer
     from caffe_compat.net import Net
 
-__all__ = ["CaffeCompatError", "Detector", "Layer", "Net", "load", "register_layer"]
+__all__ = ["CaffeCompatError", "Detector", "Layer", "Net", "Segmenter", "load", "register_layer"]
 
 # Imported on first use, because torch takes seconds to start and many commands never need it.
 _HOMES = {
     "Detector": "inference.detector",
     "Layer": "layers",
     "Net": "net",
+    "Segmenter": "inference.segmenter",
     "load": "converters.loading",
     "register_layer": "layers",
 }

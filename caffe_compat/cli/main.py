@@ -1,6 +1,7 @@
 """The `caffe-compat` command: picks a subcommand and prints users' errors without a traceback."""
 
 import logging
+import signal
 import sys
 from importlib import import_module
 
@@ -47,6 +48,8 @@ def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("caffe_compat")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
+    # Unwinding, unlike the default, removes half-written drafts.
+    on_termination = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         chosen = tuple(name for name in arguments[:1] if name in COMMANDS)
         build_app(chosen or COMMANDS)(arguments, prog_name="caffe-compat")
@@ -54,4 +57,5 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(1)
     finally:
+        signal.signal(signal.SIGTERM, on_termination)
         logger.removeHandler(handler)
