@@ -48,8 +48,6 @@ class FrameModel(ABC):
         boundaries: PathLike | None = None,
         boundary_weights: PathLike | None = None,
     ) -> None:
-        if precision not in ("exact", "fast"):
-            raise CaffeCompatError(f"the precision is 'exact' or 'fast', not {precision!r}")
         if isinstance(model, ModelSource) and (weights or dialect):
             raise CaffeCompatError("a ModelSource has its own weights and dialect")
         source = model if isinstance(model, ModelSource) else ModelSource.find(model, weights, dialect)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError, import_extra
 from caffe_compat.files import explained
+from caffe_compat.inference.engine.devices import torch_device
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import check_frames, resize_flow
 from caffe_compat.media.images import resize
@@ -23,6 +24,7 @@ class Raft:
     """`size` is "large" or "small". Without `weights`, a torchvision state dict, torchvision downloads its own."""
 
     def __init__(self, size: str, weights: Path | None, device: str | None, fast: bool = False) -> None:
+        self.device = torch.device(torch_device(device))
         try:
             models = import_extra("torchvision.models.optical_flow", "raft", "RAFT")
         except RuntimeError as error:
@@ -44,7 +46,6 @@ class Raft:
                     self.model.load_state_dict(torch.load(file, "cpu", weights_only=True))
                 except Exception as error:  # a foreign file fails in the archive, the unpickler or the fit
                     raise CaffeCompatError(f"{weights}: not weights for torchvision's raft_{size}") from error
-        self.device = torch.device(device or "cpu")
         self.model.eval().to(self.device)
         self.half = fast and self.device.type == "cuda"
         self._lock = threading.Lock()  # the model keeps each pair's correlations in itself

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from caffe_compat import CaffeCompatError, Detector
+from caffe_compat import CaffeCompatError, Detector, load
 from caffe_compat.media.flow_files import read_flow, write_flow
 from caffe_compat.media.video import Timing, Video, write_video
 
@@ -188,3 +188,20 @@ def test_raft_gets_the_input_that_torchvision_prescribes(cli, noise, save, tmp_p
     first, second = models.Raft_Small_Weights.C_T_V2.transforms()(*map(Image.open, pair))
     expected = model(first[None], second[None])[-1][0].permute(1, 2, 0).detach().numpy()
     np.testing.assert_allclose(read_flow("out.flo"), expected, atol=0.02 * np.abs(expected).max())
+
+
+@pytest.mark.slow
+def test_a_flownet_template_as_it_is_gives_flow_and_feeds_detect(cli, shared, frames, scene):
+    import torch
+
+    template = shared / "caffe/wild/cdancette+flownet-tools/models/FlowNet2-S/FlowNet2-S_deploy.prototxt.template"
+    assert cli("export", "-o", "seeded.caffemodel", "--model", template, "--random-weights").status == 0
+    pair = [torch.from_numpy(scene(x)[..., ::-1].transpose(2, 0, 1)[None].astype(np.float32)) for x in (20, 22)]
+    with torch.no_grad():
+        expected = load(template, "seeded.caffemodel")(img0=pair[0], img1=pair[1])["predict_flow_final"]
+    assert cli("flow", frames, "-o", "flows", "--model", template, "--weights", "seeded.caffemodel").status == 0
+    flow = read_flow("flows/frame1.flo")
+    assert flow.any()
+    np.testing.assert_allclose(flow, expected[0].permute(1, 2, 0), atol=1e-4)
+    moving = Detector("flowmb", flow=template, flow_weights="seeded.caffemodel")(scene(20), scene(22))
+    np.testing.assert_allclose(moving, Detector("flowmb")(scene(20), flow=flow), atol=1e-5)
