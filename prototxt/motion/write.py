@@ -49,7 +49,7 @@ def _body(net: Draft) -> str:
 
     net.note("The motion stream, stride 2")
     starts = (_normalised(net, f"down2_{source}", source, 32, stride=2) for source in ("cues", "data"))
-    blob = finest = _sum(net, "down2", *starts)
+    blob = finest = conv_bn_relu(net, "down2", _sum(net, "down2_both", *starts), 32)
     skips = {}
     for stride, width in WIDTHS.items():
         net.note(f"The motion stream, stride {stride}")
