@@ -27,6 +27,20 @@ def default_output(definition: Definition, layers: Sequence[Message]) -> str:
     raise CaffeCompatError(f"{definition.origin}: no layer makes a blob")
 
 
+def stated_model_info(definition: Definition, inputs: Collection[str]) -> Message:
+    """The prototxt's own ModelInfo, without the inputs that are not among those in use, such as other stages'."""
+    info = copied(definition.proto.model_info)
+    known = {top for layer in definition.proto.layer if not layer.bottom for top in layer.top}
+    for each in list(info.input):
+        each.name = each.name or next(iter(inputs), "")
+        if each.name not in known:
+            hint = suggest(each.name, known)
+            raise CaffeCompatError(f"{definition.origin}: model_info describes {each.name!r}, which is no input.{hint}")
+        if each.name not in inputs:
+            info.input.remove(each)
+    return info
+
+
 def complete_model_info(
     definition: Definition, layers: Sequence[Message], inputs: Mapping[str, Sequence[int]]
 ) -> Message:
@@ -36,16 +50,9 @@ def complete_model_info(
     that `model_info` leaves out, see `guess_inputs`; its mean and scale are those of its data layer, or else HED's
     mean in the `hed` and `rcf` dialects.
     """
-    info = copied(definition.proto.model_info)
+    info = stated_model_info(definition, inputs)
     info.dialect, info.output = definition.dialect, default_output(definition, layers)
-    makers = {top: layer for layer in definition.proto.layer if not layer.bottom for top in layer.top}
-    makers |= {top: layer for layer in layers if not layer.bottom for top in layer.top}
-    for each in info.input:
-        each.name = each.name or next(iter(inputs), "")
-        if each.name not in makers:
-            hint = suggest(each.name, makers)
-            raise CaffeCompatError(f"{definition.origin}: model_info describes {each.name!r}, which is no input.{hint}")
-
+    makers = {top: layer for layer in layers if not layer.bottom for top in layer.top}
     described = {each.name: copied(each) for each in info.input}
     pictures = {name: shape for name, shape in inputs.items() if name in described or _is_picture(name, makers[name])}
     for guess in guess_inputs(pictures, described.values()):

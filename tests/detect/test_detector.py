@@ -201,3 +201,12 @@ def test_a_gpu_gives_the_cpus_results_for_a_folder_of_mixed_sizes(green, noise):
     assert detector.device.startswith("cuda")
     for picture, result in zip(pictures, detector.stream(pictures), strict=True):
         np.testing.assert_allclose(result, picture[..., 1] / 255, atol=1e-6)
+
+
+def test_model_info_may_describe_other_stages_inputs_but_no_misspelt_one(prototxt, noise):
+    other = 'layer { name: "f" type: "Input" top: "flow" include { stage: "s" } input_param { shape { dim: 1 } } }'
+    info = 'model_info { input { name: "data" mean: 1 } input { name: "flow" role: FLOW } }'
+    detector = Detector(prototxt(info + PLAIN + other), channel=1)
+    assert not detector.needs_motion and np.array_equal(detector(noise()), noise()[..., 1] - 1.0)
+    with pytest.raises(CaffeCompatError, match=r"'dta', which is no input\. Did you mean 'data'"):
+        Detector(prototxt(info.replace("data", "dta") + PLAIN + other))
