@@ -160,7 +160,7 @@ def _oddity(soft: Array, settings: Settings) -> str | None:
         return _INVERTED
     if 0 < soft.max() < settings.protocol.levels[0]:
         return "stay below the lowest threshold: a picture's full strength is white"
-    marked = (soft > 0).view(np.uint8)
-    if settings.protocol.nms and cv2.erode(marked, np.ones((3, 3), np.uint8)).sum() < marked.sum() / 50:
+    marked = (soft > 0.05).view(np.uint8)
+    if settings.protocol.nms and cv2.erode(marked, np.ones((3, 3), np.uint8)).sum() < marked.sum() / 25:
         return "look thin already: --no-nms scores them as they are"
     return None

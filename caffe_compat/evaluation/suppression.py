@@ -1,18 +1,17 @@
 """Non-maximum suppression of soft boundary maps, as in Dollár's Structured Edges toolbox."""
 
-from typing import Any, cast
+from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.jit import compiled, inlined
+from caffe_compat.media import Map
+from caffe_compat.media.blur import triangle_blur
 
 FADED_BORDER = 5
 MARGIN = np.float32(1.01)  # a neighbour must be this much stronger to suppress a pixel
-
-Map = NDArray[np.float32]
 
 
 def unit_range(soft: NDArray[Any]) -> NDArray[np.floating[Any]]:
@@ -26,12 +25,6 @@ def unit_range(soft: NDArray[Any]) -> NDArray[np.floating[Any]]:
     if not -1e-3 <= lowest <= highest <= 1 + 1e-3:
         raise CaffeCompatError(f"a boundary map must lie between 0 and 1, but this one runs from {lowest} to {highest}")
     return soft if soft.dtype == np.float32 else soft.astype(np.float64)
-
-
-def triangle_blur(image: Map, radius: int) -> Map:
-    """Dollár's convTri, of an (H, W) or (H, W, C) picture."""
-    taps = ((radius + 1 - np.abs(np.arange(-radius, radius + 1))) / (radius + 1) ** 2).astype(np.float32)
-    return cast(Map, cv2.sepFilter2D(image, -1, taps, taps, borderType=cv2.BORDER_REFLECT).reshape(image.shape))
 
 
 def suppress(soft: NDArray[Any], *, benchmark: bool = False) -> Map:
