@@ -93,7 +93,7 @@ class FrameModel(ABC):
             Shot(_frame(image), previous, following),
             following.image if following else None,
             previous.image if previous else None,
-            None if flow is None else np.ascontiguousarray(flow, np.float32),
+            flow,
         )
 
     def stream(self, frames: PathLike | Iterable[ImageLike]) -> Iterator[Array]:

@@ -2,8 +2,9 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cv2
@@ -53,7 +54,7 @@ def as_picture(source: ImageLike) -> Picture:
         return read_image(source)
     if isinstance(source, Image.Image):
         with _undamaged(getattr(source, "filename", "") or "the PIL image"):
-            source = _rgb(ImageOps.exif_transpose(source))
+            source = _rgb(_upright(source.copy()))
     array = np.asarray(source)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
@@ -167,7 +168,9 @@ def _opened(path: PathLike, content: bytes | None = None) -> Iterator[Image.Imag
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    with suppress(SyntaxError, ValueError, TypeError, KeyError, struct.error):  # viewers pass over broken EXIF too
+        ImageOps.exif_transpose(image, in_place=True)
     return image
 
 

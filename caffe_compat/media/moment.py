@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.media import Flow, Picture, size_text
 from caffe_compat.media.flow import FlowEstimator, check_frames, dis_flow, resize_flow
@@ -37,7 +39,7 @@ class Moment:
         for step in self._frames.keys() - {0}:
             check_frames(image, self._frames[step])
         given = zip(FLOWS.values(), (flow, reverse_flow, backward_flow), strict=True)
-        self._flows = {steps: field for steps, field in given if field is not None}
+        self._flows = {steps: np.ascontiguousarray(field, np.float32) for steps, field in given if field is not None}
         for field in self._flows.values():
             if field.shape != (*image.shape[:2], 2):
                 raise CaffeCompatError(f"flow of shape {field.shape} does not fit a frame of {size_text(image)}")

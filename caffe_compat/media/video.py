@@ -120,6 +120,8 @@ class Video:
                 stream = container.streams.best("video")
                 if stream is None:
                     raise CaffeCompatError(f"{self.path}: there is no video in this file")
+                if stream.codec_context is None or stream.time_base is None:
+                    raise CaffeCompatError(f"{self.path}: cannot read this video: FFmpeg does not know its codec")
                 yield stream
         except av.FFmpegError as error:
             raise CaffeCompatError(f"{self.path}: cannot read this video: {error.strerror}") from error

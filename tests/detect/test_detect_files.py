@@ -113,7 +113,16 @@ def test_processes_share_a_folder_without_overlap(detect, photos, written, tmp_p
 @pytest.mark.slow
 def test_torchrun(green, photos, written, tmp_path):
     photos(*(f"in/{index}.png" for index in range(5)))
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+    ]
     command = [*launch, "-m", "caffe_compat", "detect", "in", "-o", "out", "--model", green, "--device", "cpu"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert "Wrote 3 files" in log and "Wrote 2 files" in log and len(written(tmp_path / "out")) == 5

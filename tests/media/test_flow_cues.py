@@ -113,3 +113,15 @@ def test_each_flow_runs_the_right_way_and_ends_turn_round():
         network_input(Moment(TEXTURE), info("role: FLOW"))
     with pytest.raises(CaffeCompatError, match="128x96 and 128x50"):
         Moment(TEXTURE, TEXTURE[:50])
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 4), (4, 1), (3, 1), (2, 2)])
+def test_pictures_so_small_that_opencv_might_take_them_for_scalars(size):
+    first, second = (np.ascontiguousarray(frame[: size[0], : size[1]]) for frame in (TEXTURE, shifted(5, 5)))
+    moment = Moment(first, second, flow=np.zeros((*size, 2)))
+    for name, role in ROLES.items():
+        if role.make and name != "MOTION_CUES":
+            assert network_input(moment, info(f"role: {name}")).shape[1:] == size
+    error = network_input(moment, info("role: WARPING_ERROR"))[0]
+    np.testing.assert_allclose(error, np.abs(first.astype(int) - second).mean(2), atol=1e-4)
+    assert np.array_equal(overlay_map(first, np.zeros(size, np.float32)), first)

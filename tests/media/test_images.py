@@ -121,3 +121,18 @@ def test_damaged_pictures_give_a_picture_or_our_error(damage, kind, data):
         assert str(error).startswith("damaged: ")
     else:
         assert picture.dtype == np.uint8 and picture.shape[2] == 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_broken_exif_does_not_hide_a_sound_picture(tmp_path, name):
+    Image.fromarray(RGB).save(tmp_path / name, exif=b"Exif\0\0not what it should be")
+    assert np.array_equal(read_image(tmp_path / name), Image.open(tmp_path / name))
+
+
+def test_a_pil_image_is_turned_upright_and_left_as_it_was(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(RGB).save(tmp_path / "a.png", exif=exif)
+    image = Image.open(tmp_path / "a.png")
+    assert np.array_equal(as_picture(image), np.rot90(RGB, -1)) and np.array_equal(image, RGB)

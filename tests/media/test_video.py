@@ -2,6 +2,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from caffe_compat import CaffeCompatError
 from caffe_compat.media.video import Timing, Video, write_video
@@ -105,3 +107,15 @@ def test_matroskas_rounded_times_give_a_steady_rate_again(tmp_path):
         for frame in video:
             add(*frame)
     assert Video(tmp_path / "a.mp4").timing.rate == 30
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+@given(data=st.data())
+def test_damaged_videos_give_frames_or_our_error(tmp_path_factory, damage, suffix, data):
+    path = tmp_path_factory.getbasetemp() / f"damaged{suffix}"
+    record(path)
+    path.write_bytes(damage(path.read_bytes(), data))
+    try:
+        assert all(frame.image.shape[2] == 3 for frame in Video(path))
+    except CaffeCompatError as error:
+        assert path.name in str(error)
