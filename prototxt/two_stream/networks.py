@@ -96,13 +96,15 @@ def _score(net: Draft, name: str, bottom: str, outputs: int = 1, **settings: Any
     return conv(net, name, bottom, outputs, 1, **{"weight_filler": {"type": "gaussian", "std": 0.001}} | settings)
 
 
-def _enlarged(net: Draft, name: str, bottom: str, factor: int, like: str, channels: int = 1, **rules: Any) -> str:
+def _enlarged(
+    net: Draft, name: str, bottom: str, factor: int, like: str, channels: int = 1, upsampler: str = "", **rules: Any
+) -> str:
     """Bilinear interpolation, cut to line up with `like`."""
     if factor > 1:
-        fixed = {"bias_term": False, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
-        fixed |= {"group": channels} if channels > 1 else {}
+        fixed = {"weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}] * 2}
         size = {"num_output": channels, "kernel_size": 2 * factor, "stride": factor}
-        bottom = net.add(f"{name}-whole", "Deconvolution", bottom, **size, **fixed, **rules)
+        size |= {"group": channels} if channels > 1 else {}
+        bottom = net.add(upsampler or f"{name}_whole", "Deconvolution", bottom, **size, **fixed, **rules)
     return net.add(name, "AutoCrop", bottom, like, **rules)
 
 
@@ -113,7 +115,8 @@ def _hed(net: Draft, bottom: str, prefix: str, build: Build) -> tuple[list[str],
     sides = []
     for number, stage in enumerate(features, 1):
         score = _score(net, f"{prefix}score-dsn{number}", stage, **build.rates(0.1))
-        sides.append(_enlarged(net, f"{prefix}upscore-dsn{number}", score, 2 ** (number - 1), bottom))
+        factor, name = 2 ** (number - 1), f"{prefix}upscore-dsn{number}"
+        sides.append(_enlarged(net, name, score, factor, bottom, upsampler=f"{prefix}upsample_{factor}"))
     stacked, evenly = net.add(f"{prefix}concat", "Concat", *sides), {"type": "constant", "value": 0.2}
     return (
         features,

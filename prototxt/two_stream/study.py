@@ -2,16 +2,14 @@
 
 import json
 import logging
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
-
-import cv2
 
 from caffe_compat.data.scene_source import SceneSource
 from caffe_compat.errors import CaffeCompatError, located
@@ -20,10 +18,10 @@ from caffe_compat.inference.detector import Detector
 from caffe_compat.inference.scoring import Target, score_model
 from caffe_compat.models import ModelSource
 from caffe_compat.prototxt.draft import message_text
+from caffe_compat.prototxt.studies import worker_pool
 from caffe_compat.prototxt.two_stream import networks
 from caffe_compat.prototxt.two_stream.experiments import FLOWMB, HED, Cell, Data, Plan, Training
 from caffe_compat.schema.messages import pb
-from caffe_compat.threads import core_count
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +81,8 @@ class Study:
             warmup_share=0.05,
             max_iter=max(1, round(self.iterations * training.length / len(lessons))),
             random_seed=self.seed,
+            display=50,
+            average_loss=50,
             curriculum=lessons,
         )
 
@@ -118,18 +118,19 @@ class Study:
         write_text(self.score_file(cell), json.dumps(scores.summary(), indent=1))
 
     def run(self, jobs: int) -> None:
-        """Start each task once the weights that it needs exist, trainings first."""
+        """Start each task once the weights that it needs exist: motion before objects, and trainings before scores."""
         workers = None if jobs == 1 else 0
-        waiting: dict[Path, tuple[list[str], Callable[[], None]]] = {}
-        for training in self.plan.trainings():
-            needed = [name for _, name in training.starts]
-            waiting[self.weights(training.name)] = needed, partial(self.train, training, workers)
+        tasks: list[tuple[bool, Path, list[str], Callable[[], None]]] = []
+        for each in self.plan.trainings():
+            later, needed = "objects" in each.stages and each.name != HED, [name for _, name in each.starts]
+            tasks.append((later, self.weights(each.name), needed, partial(self.train, each, workers)))
         for cell in self.plan.cells():
-            waiting[self.score_file(cell)] = [cell.training] * (cell.training != FLOWMB), partial(self.score, cell)
-        waiting = {result: task for result, task in waiting.items() if not result.exists()}
+            tasks.append((cell.table == "5.3", self.score_file(cell), [cell.training], partial(self.score, cell)))
+        tasks.sort(key=itemgetter(0))
+        waiting = {result: (needed, task) for _, result, needed, task in tasks if not result.exists()}
         running: dict[Future[None], Path] = {}
-        began, threads = time.monotonic(), max(1, core_count() // jobs)
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _share_cores, (threads,)) as pool:
+        began = time.monotonic()
+        with worker_pool(jobs) as pool:
             while waiting or running:
                 unfinished = {*waiting, *running.values()}
                 ready = [key for key, task in waiting.items() if unfinished.isdisjoint(map(self.weights, task[0]))]
@@ -145,10 +146,3 @@ class Study:
 def _source(data: Data, flow: str = "") -> SceneSource:
     settings = pb.SceneSource(source=data.source, split=data.split, flow=flow and data.flow(flow))
     return SceneSource(settings, ["flow"], "dis")
-
-
-def _share_cores(threads: int) -> None:
-    import torch
-
-    torch.set_num_threads(threads)
-    cv2.setNumThreads(threads)

@@ -1,8 +1,6 @@
 """Reruns the thesis's Tables 5.1 to 5.3: python -m caffe_compat.prototxt.two_stream.tables --help"""
 
 import json
-import logging
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +9,7 @@ import typer
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import read_text, write_text
+from caffe_compat.prototxt.studies import markdown_table, run_command
 from caffe_compat.prototxt.two_stream.experiments import Cell, Data, Plan
 from caffe_compat.prototxt.two_stream.study import Study
 
@@ -27,13 +26,13 @@ def markdown(cells: Iterable[Cell], score: Callable[[Cell], float]) -> str:
     for table in dict.fromkeys(cell.table for cell in cells):
         own = [cell for cell in cells if cell.table == table]
         tests = list(dict.fromkeys(cell.test for cell in own))
-        rows = [["mAP", *map(str, tests), "Thesis"], ["---"] * (len(tests) + 2)]
+        rows = []
         for row in dict.fromkeys(cell.row for cell in own):
             found = {cell.test: cell for cell in own if cell.row == row}
             figures = [f"{cell.thesis:.3f}" for cell in found.values() if cell.thesis]
             ours = (f"{score(found[test]):.3f}" if test in found else "" for test in tests)
             rows.append([row, *ours, ", ".join(figures if table == "5.3" else figures[:1])])
-        lines += [f"### {TITLES[table]}", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+        lines += [f"### {TITLES[table]}", "", markdown_table(["mAP", *map(str, tests), "Thesis"], rows)]
     return "\n".join(lines)
 
 
@@ -92,11 +91,4 @@ def command(
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.WARNING, format="%(message)s")
-    logging.getLogger(Study.__module__).setLevel(logging.INFO)
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command()(command)
-    try:
-        app()
-    except CaffeCompatError as error:
-        sys.exit(f"error: {error}")
+    run_command(command)
