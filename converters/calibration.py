@@ -31,7 +31,12 @@ class Calibration:
         They are always the same, so a result never depends on which picture came first. Between them they span the
         contrast that photographs, screenshots and drawings have.
         """
-        return [self.prepare(signature, *_with_next(picture)) for picture in _pictures()]
+        batches = {name: 1 if 0 in signature.free_axes[name] else shape[0] for name, shape in signature.inputs.items()}
+        samples = (self.prepare(signature, *_with_next(picture)) for picture in _pictures())
+        return [
+            {name: np.asarray(each[name], np.float32).repeat(size, 0) for name, size in batches.items()}
+            for each in samples
+        ]
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from caffe_compat.converters.onnx_session import runtime, runtime_errors, session_options
-from caffe_compat.converters.onnx_tracing import NotExportable
+from caffe_compat.converters.onnx_session import NotExportable, runtime, runtime_errors, session_options
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.base import show_shape
 from caffe_compat.net import Net
@@ -43,8 +42,10 @@ def run_net(net: Net, inputs: Blobs, outputs: Sequence[str]) -> list[NDArray[Any
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # cuDNN would use TF32
         saved = [blob.clone() for blob in statistics]
         try:
+            net.forget()
             tops = net.run({name: torch.tensor(blob, device=device) for name, blob in inputs.items()}, outputs)
         finally:
+            net.forget()
             for blob, before in zip(statistics, saved, strict=True):
                 blob.copy_(before)
     return [top.detach().float().cpu().numpy() for top in tops.values()]

@@ -1,6 +1,6 @@
 """Writing a network as one ONNX file, which is checked before it is kept."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,7 +14,6 @@ from caffe_compat.converters.onnx_metadata import Metadata
 from caffe_compat.converters.onnx_model import DEFAULT_OPSET, OLDEST_OPSET, build_model
 from caffe_compat.converters.onnx_preprocessing import BuiltIn
 from caffe_compat.converters.onnx_session import runtime
-from caffe_compat.converters.onnx_tracing import NotExportable
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike, write_bytes
 from caffe_compat.layers.base import show_shape
@@ -22,10 +21,16 @@ from caffe_compat.net import Net
 from caffe_compat.rewrites.analysis import Analysis, analyse
 from caffe_compat.rewrites.pipeline import optimised
 from caffe_compat.schema.messages import Message, copied
-from caffe_compat.schema.signature import Blobs, Shape
+from caffe_compat.schema.signature import Shape
 from caffe_compat.schema.usage import complete_model_info
 
 Numbers = Literal["fp32", "fp16", "int8"]
+
+
+class Imprecise(CaffeCompatError):
+    def __init__(self, origin: str, deviation: Deviation) -> None:
+        super().__init__(f"{origin}: in int8 its results differ by {deviation}, which is too much; use fp32 or fp16")
+        self.deviation = deviation
 
 
 @dataclass(frozen=True)
@@ -89,23 +94,26 @@ def export_onnx(
 def convert(
     net: Net,
     analysis: Analysis,
-    info: Message,
+    info: Message | None,
     opset: int = DEFAULT_OPSET,
     numbers: Numbers = "fp32",
     preprocess: bool = False,
     calibration: Calibration | None = None,
 ) -> Export:
-    """The checked model. It raises NotExportable if the network would have to run on torch instead."""
-    names = list(analysis.graph.outputs)
-    trials = [trial(net, shapes, names, info) for shapes in analysis.freedom.check_shapes()]
-    samples = calibration.samples(analysis.signature) if calibration and numbers == "int8" else []
-    with located(net.definition.origin):
-        if not names:
-            raise CaffeCompatError("no layer makes an output")
-        built_in = BuiltIn.plan(info, analysis.graph) if preprocess else BuiltIn({})
+    """The checked model. `info` is a complete ModelInfo; with None the model says only what its prototxt does."""
+    origin, names = net.definition.origin, list(analysis.graph.outputs)
+    if not names:
+        raise CaffeCompatError(f"{origin}: no layer makes an output")
+    if numbers == "int8" and calibration is None:
+        raise CaffeCompatError("int8 needs sample inputs: pass a calibration")
+    usage = analysis.signature.model_info if info is None else info
+    trials = [trial(net, shapes, names, usage) for shapes in analysis.freedom.check_shapes()]
+    floats = "fp16" if numbers == "fp16" else "fp32"
+    with located(origin):
+        built_in = BuiltIn.plan(usage, analysis.graph) if preprocess else BuiltIn({})
         graph = optimised(built_in.added_to(analysis.graph), portable=True)
-        floats = "fp16" if numbers == "fp16" else "fp32"
-        model = build_model(graph, analysis.freedom, opset, np.dtype(floats.replace("fp", "float")), built_in.colours)
+        dtype = np.float16 if numbers == "fp16" else np.float32
+        model = build_model(graph, analysis.freedom, opset, dtype, built_in.colours)
         runner, largest = Runner(model.SerializeToString()), 0.0
         for inputs, results in trials:
             for_file, for_net = built_in.both_forms(inputs)
@@ -114,46 +122,30 @@ def convert(
                 error = require_equal(name, found, built_in.finished(name, result), floats, bool(graph.opaque))
                 largest = max(largest, error)
 
-        deviation = None
-        if numbers == "int8":
-            if not samples:
-                raise CaffeCompatError("int8 needs sample inputs: pass a calibration")
-            *feeds, unseen = (built_in.both_forms(_batched(each, analysis))[0] for each in samples)
+    deviation = None
+    if numbers == "int8" and calibration:
+        samples = calibration.samples(analysis.signature)
+        *feeds, unseen = (built_in.both_forms(sample)[0] for sample in samples)
+        with located(origin):
             model = quantised(model, feeds)
             deviation = Deviation.between(Runner(model.SerializeToString())(unseen), runner(unseen))
-            if not deviation.tolerable:
-                raise NotExportable(f"in int8 its results differ by {deviation}, which is too much; use fp32 or fp16")
+        if not deviation.tolerable:
+            raise Imprecise(origin, deviation)
 
-    outline = copied(analysis.signature.net)
-    outline.model_info.CopyFrom(_for_file(built_in.remaining(info), graph.inputs, names))
-    for layer in outline.layer:
-        layer.ClearField("transform_param")  # model_info has taken it in
-    signature = replace(analysis.signature, inputs=graph.inputs, net=outline)
+    signature = replace(analysis.signature, inputs=graph.inputs, net=copied(analysis.signature.net))
+    if info is not None:
+        signature.net.model_info.CopyFrom(_for_file(built_in.remaining(info), graph.inputs, names))
+        for layer in signature.net.layer:
+            layer.ClearField("transform_param")  # model_info has taken it in
     onnx.helper.set_model_props(model, Metadata(signature, analysis.locality, numbers).entries())
-    model.graph.name = outline.name or model.graph.name
-    inputs_and_outputs = (
-        {each.name: [axis.dim_param or axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in ends}
-        for ends in (model.graph.input, model.graph.output)
-    )
+    model.graph.name = signature.net.name or model.graph.name
     checked = [next(iter(inputs.values())).shape for inputs, _ in trials if inputs]
-    return Export(
-        model.SerializeToString(),
-        next(inputs_and_outputs),
-        next(inputs_and_outputs),
-        numbers,
-        checked,
-        largest,
-        deviation,
-    )
+    ends = _axes(model.graph.input), _axes(model.graph.output)
+    return Export(model.SerializeToString(), *ends, numbers, checked, largest, deviation)
 
 
-def _batched(sample: Blobs, analysis: Analysis) -> Blobs:
-    """A batch of one, repeated if the batch size is fixed."""
-    signature = analysis.signature
-    return {
-        name: np.repeat(sample[name], 1 if 0 in signature.free_axes[name] else shape[0], axis=0).astype(np.float32)
-        for name, shape in signature.inputs.items()
-    }
+def _axes(blobs: Iterable[onnx.ValueInfoProto]) -> dict[str, list[int | str]]:
+    return {each.name: [axis.dim_param or axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in blobs}
 
 
 def _for_file(info: Message, inputs: Collection[str], outputs: Sequence[str]) -> Message:

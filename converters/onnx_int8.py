@@ -6,8 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from caffe_compat.converters.onnx_session import runtime, runtime_errors
-from caffe_compat.converters.onnx_tracing import quiet
+from caffe_compat.converters.onnx_session import NotExportable, quiet, runtime, runtime_errors
 from caffe_compat.schema.signature import Blobs
 
 # A convolution with fewer outputs is a head: cheap, and its errors would reach the result undiluted.
@@ -40,7 +39,11 @@ def quantised(model: onnx.ModelProto, samples: Sequence[Blobs]) -> onnx.ModelPro
             chosen[node.output[0]] = node.name
     if not chosen:
         return model
-    with tempfile.TemporaryDirectory() as folder, quiet(), runtime_errors("it cannot be converted to int8"):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        quiet(),
+        runtime_errors("it cannot be converted to int8", NotExportable),
+    ):
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         quantization.quantize_static(

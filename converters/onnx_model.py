@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from caffe_compat.converters.onnx_nodes import Writer
-from caffe_compat.converters.onnx_tracing import NotExportable, trace
+from caffe_compat.converters.onnx_session import NotExportable
+from caffe_compat.converters.onnx_tracing import trace
 from caffe_compat.rewrites.axes import Freedom
 from caffe_compat.rewrites.graph import Graph
 from caffe_compat.rewrites.ops import Opaque

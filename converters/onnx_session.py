@@ -1,13 +1,20 @@
 """ONNX Runtime, with its failures as users' errors."""
 
+import io
+import logging
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 from caffe_compat.errors import CaffeCompatError, import_extra
 
 _FATAL = 4
+
+
+class NotExportable(CaffeCompatError):
+    """The network can still run on torch."""
 
 
 def runtime(purpose: str) -> Any:
@@ -30,3 +37,15 @@ def runtime_errors(failure: str, kind: type[CaffeCompatError] = CaffeCompatError
             raise
         cause = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ?", "", str(error))
         raise kind(f"{failure}: {' '.join(cause.split())[:300]}") from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """The exporter and the quantiser warn about things that users cannot act on, and print graphs when they fail."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)

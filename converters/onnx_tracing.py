@@ -5,27 +5,19 @@ every layer must reason about the result. So only the opaque layers are traced, 
 its own with fresh symbols.
 """
 
-import contextlib
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx
 import torch
 from torch import Tensor, nn
 
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.converters.onnx_session import NotExportable, quiet
 from caffe_compat.layers.base import Layer, as_tuple
 from caffe_compat.rewrites.axes import Freedom
 from caffe_compat.rewrites.graph import Node
 from caffe_compat.rewrites.lifting import is_traceable
 
 Opaque = Sequence[tuple[Node, Layer]]
-
-
-class NotExportable(CaffeCompatError):
-    """The network can still run on torch."""
 
 
 class _SideBySide(nn.Module):
@@ -84,15 +76,3 @@ def _traced(opaque: Opaque, freedom: Freedom, opset: int) -> onnx.ModelProto:
     for entry in (*model.graph.node, *model.graph.initializer):
         entry.ClearField("metadata_props")  # stack traces, with this machine's paths
     return model
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """The exporter warns about things that users cannot act on, and prints whole graphs when it fails."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)

@@ -9,6 +9,7 @@ import torch
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.base import Layer, Source, as_tuple
+from caffe_compat.layers.pooling import Pooling
 from caffe_compat.net import Net, Step
 from caffe_compat.rewrites import ops
 from caffe_compat.rewrites.graph import Graph, Node
@@ -93,24 +94,17 @@ def _inner_product(step: Step, reads: list[str], add: Add) -> list[str] | None:
 
 
 def _pooling(step: Step, reads: list[str], add: Add) -> list[str] | None:
-    settings = step.layer.spec.pooling_param
-    method = enum_name(settings, "pool")
-    if len(step.tops) > 1 or len(step.bottom_shapes[0]) != 4 or method not in ("MAX", "AVE"):
+    layer = step.layer
+    if not isinstance(layer, Pooling) or layer.masked or layer.method == "STOCHASTIC":
         return None
-    if settings.global_pooling:
-        return [add(ops.Pool("max" if method == "MAX" else "mean", None), *reads)]
-    window = read_window(settings)
-    after = window.pad
-    if settings.ceil_mode and enum_name(settings, "round_mode") == "CEIL":
-        if any(stride > kernel for stride, kernel in zip(window.stride, window.kernel, strict=True)):
-            return None  # the last window may be empty
-        # Rounding up is a wider pad at the end, short of a window that would start in it.
-        after = tuple(min(p + s - 1, k - 1) for p, s, k in zip(window.pad, window.stride, window.kernel, strict=True))
-    sliding = Sliding(window.kernel, window.stride, window.pad, after)
-    if method == "MAX" or not any(window.pad):
-        return [add(ops.Pool("max" if method == "MAX" else "mean", sliding), *reads)]
+    window = layer.window
+    if any(end >= kernel for end, kernel in zip(layer.ends, window.kernel, strict=True)):
+        return None  # the last window may be empty
+    sliding = None if layer.whole else Sliding(window.kernel, window.stride, window.pad, layer.ends)
+    if layer.method == "MAX" or not any(window.pad):
+        return [add(ops.Pool("max" if layer.method == "MAX" else "mean", sliding), *reads)]
     # Caffe's mean counts the pad that was asked for, but not the one from rounding up.
-    return [add(ops.Pool("padded mean", sliding), *reads)] if after == window.pad else None
+    return None if layer.overhangs else [add(ops.Pool("padded mean", sliding), *reads)]
 
 
 def _per_channel_affine(step: Step, reads: list[str], add: Add) -> list[str] | None:

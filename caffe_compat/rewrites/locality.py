@@ -7,9 +7,8 @@ from fractions import Fraction
 
 from caffe_compat.rewrites import ops
 from caffe_compat.rewrites.graph import Graph, Node
-from caffe_compat.schema.geometry import read_window
+from caffe_compat.schema.geometry import Window, read_window
 from caffe_compat.schema.messages import Message, enum_name
-from caffe_compat.schema.signature import Shape
 
 _PIXEL_BY_PIXEL = frozenset(("AbsVal", "BNLL", "Clip", "ELU", "Exp", "Log", "Power", "Swish", "TanH", "Threshold"))
 
@@ -69,9 +68,16 @@ def find_locality(graph: Graph) -> Locality | None:
     def density(value: str) -> Fraction:
         return shapes[value][1] * spans[value][0].scale * spans[value][1].scale
 
+    # The window behind each mask of a Pooling.
+    masks = {node.outputs[1]: layer.window for node, layer in graph.opaque if getattr(layer, "masked", False)}
+    if any(not masks.keys().isdisjoint(node.inputs) for node in graph.nodes if not _unpools(node, masks)):
+        return None  # a mask counts pixels from the tile's corner
+    if not masks.keys().isdisjoint(graph.outputs.values()):
+        return None
+
     peak = alive = sum(map(density, graph.inputs))
     for node, spent in graph.lifetimes():
-        found = [_span(node, axis, [spans[name][axis] for name in node.inputs], shapes) for axis in (0, 1)]
+        found = [_span(node, axis, [spans[name][axis] for name in node.inputs], masks) for axis in (0, 1)]
         known = tuple(span for span in found if span is not None)
         if len(known) < 2:
             return None
@@ -83,7 +89,7 @@ def find_locality(graph: Graph) -> Locality | None:
     return Locality(period, {blob: spans[value] for blob, value in graph.outputs.items()}, float(peak))
 
 
-def _span(node: Node, axis: int, inputs: list[Span], shapes: dict[str, Shape]) -> Span | None:
+def _span(node: Node, axis: int, inputs: list[Span], masks: dict[str, Window]) -> Span | None:
     if not inputs:
         return None
     first = inputs[0]
@@ -103,9 +109,20 @@ def _span(node: Node, axis: int, inputs: list[Span], shapes: dict[str, Shape]) -
             return _common(inputs)
         case ops.Concat(axis=1) | ops.Softmax(axis=1):
             return _common(inputs)
+        case ops.Opaque() if _unpools(node, masks):
+            window, pooled = masks[node.inputs[1]], _common(inputs[:2])
+            stride, pad = window.stride[axis], window.pad[axis]
+            spread = pooled and pooled.enlarged(stride, window.kernel[axis] - stride - pad, -pad)
+            return spread and _common([spread, inputs[2]])
         case ops.Opaque():
             return _layer_span(op.layer.spec, axis, inputs)
     return None
+
+
+def _unpools(node: Node, masks: dict[str, Window]) -> bool:
+    """An Upsample reads values, a mask, and the blob whose size it restores."""
+    is_upsample = isinstance(node.op, ops.Opaque) and node.op.layer.spec.type == "Upsample"
+    return is_upsample and len(node.inputs) == 3 and node.inputs[1] in masks
 
 
 def _layer_span(spec: Message, axis: int, inputs: list[Span]) -> Span | None:
@@ -115,7 +132,7 @@ def _layer_span(spec: Message, axis: int, inputs: list[Span]) -> Span | None:
             return inputs[0].through(size, 1, size // 2)
         case "ArgMax" if spec.argmax_param.HasField("axis") and spec.argmax_param.axis % 4 == 1:
             return inputs[0]
-        case "Pooling" if not spec.pooling_param.global_pooling and len(spec.top) == 1:
+        case "Pooling" if not spec.pooling_param.global_pooling:
             window = read_window(spec.pooling_param)
             return inputs[0].through(window.kernel[axis], window.stride[axis], window.pad[axis])
     return _common(inputs) if spec.type in _PIXEL_BY_PIXEL else None

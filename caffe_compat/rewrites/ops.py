@@ -177,6 +177,12 @@ class Crop(Op):
         _require(all(fits), f"the crop at {self.offsets} does not fit", x, reference)
         return [x[:first] + reference[first:]]
 
+    def index(self, reference: Shape) -> tuple[slice, ...]:
+        """The part of the first input that is kept."""
+        first = len(reference) - len(self.offsets)
+        cuts = (slice(offset, offset + reference[axis]) for axis, offset in enumerate(self.offsets, first))
+        return (*[slice(None)] * first, *cuts)
+
 
 @dataclass(frozen=True)
 class Channels(Op):
@@ -256,6 +262,6 @@ class Opaque(Op):
         return self.top_shapes(*inputs)
 
 
-def per_channel(values: Floats, rank: int) -> Floats:
-    """`values` shaped to run along axis 1 of a blob."""
+def per_channel(values: Any, rank: int) -> Any:
+    """An array or tensor, shaped to run along axis 1 of a blob."""
     return values.reshape(-1, *[1] * (rank - 2))

@@ -4,27 +4,70 @@ from abc import ABC, abstractmethod
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from caffe_compat.schema.signature import Blobs, Shape, Signature
+from caffe_compat.converters.onnx_metadata import Metadata
+from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.inference.engine.tiling import Results, run_in_tiles
+from caffe_compat.schema.signature import Blobs, Shape
 
 Precision = Literal["exact", "fast"]
-Results = dict[str, NDArray[np.float32]]
+
+# A GPU gains nothing from a larger batch.
+_LARGEST_BATCH, _BATCH_PIXELS = 16, 4_000_000
 
 
 class Engine(ABC):
     """A network that is ready to run. Several threads may call one engine at once."""
 
-    signature: Signature
-    # "cpu" or "cuda:N".
-    device: str
-    # In words, such as "ONNX Runtime, int8".
-    description: str
+    # The memory that the blobs inside the network may take. A larger picture is run in tiles.
+    memory_budget = 500 << 20
 
-    @abstractmethod
+    def __init__(self, metadata: Metadata, backend: str, device: str = "cpu") -> None:
+        self.signature = metadata.signature
+        self.locality = metadata.locality
+        # "native", "onnxruntime" or "torch".
+        self.backend = backend
+        # "cpu" or "cuda:N".
+        self.device = device
+        # What the convolutions compute in, such as "fp32".
+        self.numbers = metadata.numbers
+
+    @property
+    def description(self) -> str:
+        return f"{self.backend}, {self.numbers}"
+
     def __call__(self, blobs: Blobs) -> Results:
         """The outputs for preprocessed inputs, which have a batch axis and any numeric type and memory order."""
+        blobs = self._checked(blobs)
+        if self.locality is None or len({(len(blob), *blob.shape[2:]) for blob in blobs.values()}) > 1:
+            return self.run_whole(blobs)
+        pixels = int(self.memory_budget / 4 / self.locality.values_per_pixel)
+        return run_in_tiles(self.run_whole, blobs, self.locality, pixels, self._takes_any_batch)
 
     def batch_size(self, shape: Shape) -> int:
         """How many inputs of this shape, given without the batch axis, are best run together."""
-        return 1
+        if self.device == "cpu" or not self._takes_any_batch:
+            return 1
+        return int(np.clip(_BATCH_PIXELS // np.prod(shape[1:]), 1, _LARGEST_BATCH))
+
+    @abstractmethod
+    def run_whole(self, blobs: Blobs) -> Results:
+        """As a call, without checks or tiles. The caller may keep the results."""
+
+    @property
+    def _takes_any_batch(self) -> bool:
+        """Only a local network is known to treat the samples of a batch apart."""
+        return self.locality is not None and all(0 in axes for axes in self.signature.free_axes.values())
+
+    def _checked(self, blobs: Blobs) -> Blobs:
+        inputs = self.signature.inputs
+        if blobs.keys() != inputs.keys():
+            raise CaffeCompatError(f"the inputs are {listing(map(repr, inputs))}, not {listing(map(repr, blobs))}")
+        for name, declared in inputs.items():
+            shape, free = blobs[name].shape, self.signature.free_axes[name]
+            expected = [None if axis in free else size for axis, size in enumerate(declared)]
+            fits = len(shape) == len(expected) and all(b in (None, a) for a, b in zip(shape, expected, strict=True))
+            if 0 in shape or (declared and not fits):
+                wanted = ", ".join("any" if size is None else str(size) for size in expected)
+                raise CaffeCompatError(f"input {name!r} has the shape {shape}, but must be ({wanted})")
+        return blobs

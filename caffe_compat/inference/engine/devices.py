@@ -1,0 +1,80 @@
+"""Which device and how many threads to use, found without importing torch unless it may have a GPU."""
+
+import ctypes
+import os
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.threads import core_count
+
+
+def parse_device(asked: str | None) -> tuple[str | None, int | None]:
+    """The kind, "cpu" or "cuda", and the GPU's number, as far as `--device` gives them."""
+    if asked is None:
+        return None, None
+    match = re.fullmatch(r"(cpu)|(cuda)(?::(\d{1,4}))?", str(asked).strip().lower())
+    if not match:
+        raise CaffeCompatError(f"the device is cpu, cuda or cuda:N, not {str(asked)!r}")
+    return match[1] or match[2], None if match[3] is None else int(match[3])
+
+
+def local_rank() -> int:
+    """Under torchrun, this process's number on its machine."""
+    return _whole_number("LOCAL_RANK") or 0
+
+
+def torch_device(asked: str | None) -> str:
+    """ "cpu" or "cuda:N". By default a GPU if torch has one; a GPU that was asked for and is not there is an error."""
+    kind, index = parse_device(asked)
+    count = 0 if kind == "cpu" else _gpu_count()
+    if kind == "cuda" and (index or 0) >= count:
+        raise CaffeCompatError(f"there is no device {asked!r}: torch finds {count} CUDA GPU(s) here; use --device cpu")
+    return f"cuda:{local_rank() % count if index is None else index}" if count else "cpu"
+
+
+def thread_count() -> int:
+    """$CAFFE_COMPAT_THREADS, or else this process's share of the cores."""
+    return _whole_number("CAFFE_COMPAT_THREADS") or max(core_count() // (_whole_number("LOCAL_WORLD_SIZE") or 1), 1)
+
+
+def _gpu_count() -> int:
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None or not _may_have_gpu(Path(spec.origin).with_name("lib")):
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _may_have_gpu(libraries: Path) -> bool:
+    if any(libraries.glob("*torch_hip.*")):
+        return True
+    if libraries.is_dir() and not any(libraries.glob("*torch_cuda.*")):
+        return False
+    # PyPI's torch for Linux is built for CUDA, yet most machines that have it have no driver.
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _whole_number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if text and not re.fullmatch("[0-9]{1,4}", text):
+        raise CaffeCompatError(f"${variable} must be a whole number, not {text!r}")
+    return int(text) if text else None
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """The instruction sets that this processor has, in LLVM's names."""
+    from llvmlite import binding
+
+    try:
+        return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+    except RuntimeError:  # LLVM cannot tell on every system
+        return frozenset()

@@ -1,0 +1,127 @@
+"""Small networks with seeded weights, for the tests of rewrites, exports and engines."""
+
+import numpy as np
+import torch
+
+from caffe_compat.converters.fitting import weights_of
+from caffe_compat.converters.formats import write_weights
+from caffe_compat.converters.loading import load
+from caffe_compat.models import ModelSource
+
+
+def layer(kind, top, *bottoms, settings=""):
+    wiring = " ".join(f'bottom: "{name}"' for name in bottoms) + "".join(f' top: "{name}"' for name in top.split())
+    return f'layer {{ name: "{kind} {top}" type: "{kind}" {wiring} {settings} }}\n'
+
+
+def data(*shape, name="data"):
+    return layer("Input", name, settings=f"input_param {{ shape {{ dim: {list(shape)} }} }}")
+
+
+def conv(top, bottom, outputs, kernel=3, pad=None, more="", kind="Convolution"):
+    pad = kernel // 2 if pad is None else pad
+    fillers = 'weight_filler { type: "msra" } bias_filler { type: "gaussian" std: 0.3 }'
+    settings = f"convolution_param {{ num_output: {outputs} kernel_size: {kernel} pad: {pad} {fillers} {more} }}"
+    return layer(kind, top, bottom, settings=settings)
+
+
+def deconv(top, bottom, outputs, kernel, stride, pad=0, more=""):
+    return conv(top, bottom, outputs, kernel, pad, f"stride: {stride} {more}", "Deconvolution")
+
+
+def bilinear(top, bottom, channels, factor, pad=0):
+    window = f"kernel_size: {2 * factor - factor % 2} stride: {factor} pad: {pad}"
+    settings = (
+        f'num_output: {channels} group: {channels} {window} bias_term: false weight_filler {{ type: "bilinear" }}'
+    )
+    return layer("Deconvolution", top, bottom, settings=f"convolution_param {{ {settings} }}")
+
+
+def pool(top, bottom, kernel=2, stride=2, more=""):
+    return layer("Pooling", top, bottom, settings=f"pooling_param {{ kernel_size: {kernel} stride: {stride} {more} }}")
+
+
+def relu(blob):
+    return layer("ReLU", blob, blob)
+
+
+def norm(blob):
+    return layer("BatchNorm", blob, blob) + layer("Scale", blob, blob, settings="scale_param { bias_term: true }")
+
+
+PICTURE = 'model_info { input { name: "data" mean: [104, 117, 123] scale: 0.02 } }\n' + data(1, 3, 40, 56)
+
+# A wide pad, pooling that rounds up, and enlarged side outputs that are cropped and fused.
+SIDES = (
+    PICTURE
+    + conv("a1", "data", 16, pad=19) + relu("a1") + conv("a2", "a1", 16) + relu("a2") + pool("p1", "a2")
+    + conv("b1", "p1", 32) + relu("b1") + pool("p2", "b1")
+    + conv("c1", "p2", 64) + relu("c1")
+    + conv("s1", "a2", 1, 1) + layer("AutoCrop", "k1", "s1", "data")
+    + conv("s2", "b1", 1, 1) + bilinear("u2", "s2", 1, 2) + layer("AutoCrop", "k2", "u2", "data")
+    + conv("s3", "c1", 1, 1) + deconv("u3", "s3", 1, 8, 4) + layer("AutoCrop", "k3", "u3", "data")
+    + layer("Concat", "all", "k1", "k2", "k3") + conv("logit", "all", 1, 1) + layer("Sigmoid", "edges", "logit")
+)  # fmt: skip
+
+# Strided convolutions, BatchNorm, a shortcut, and a decoder with a grouped bilinear Deconvolution.
+RESIDUAL = (
+    PICTURE
+    + conv("stem", "data", 16, 5, more="stride: 2") + norm("stem") + relu("stem")
+    + conv("down", "stem", 24, more="stride: 2") + norm("down") + relu("down")
+    + conv("r1", "down", 24) + norm("r1") + relu("r1") + conv("r2", "r1", 24) + norm("r2")
+    + layer("Eltwise", "block", "down", "r2") + relu("block")
+    + conv("thin", "block", 16, 1) + bilinear("up", "thin", 16, 2) + layer("Crop", "cut", "up", "stem")
+    + layer("Eltwise", "joined", "cut", "stem") + relu("joined") + conv("mixed", "joined", 16) + relu("mixed")
+    + conv("score", "mixed", 1) + bilinear("big", "score", 1, 2) + layer("Crop", "logit", "big", "data")
+    + layer("Sigmoid", "edges", "logit")
+)  # fmt: skip
+
+# Layers that no operation covers: a mask passes from one to another.
+UNPOOLING = (
+    PICTURE
+    + conv("a", "data", 8) + layer("TanH", "a", "a") + pool("small mask", "a") + conv("b", "small", 8) + relu("b")
+    + layer("Upsample", "big", "b", "mask", settings="upsample_param { scale: 2 }")
+    + conv("logit", "big", 1) + layer("Sigmoid", "edges", "logit")
+)  # fmt: skip
+
+CLASSIFIER = (
+    data(2, 3, 12, 12)
+    + conv("a", "data", 16) + relu("a") + pool("p", "a", 3, 2, "pool: AVE")
+    + layer("InnerProduct", "fc", "p", settings='inner_product_param { num_output: 5 weight_filler { type: "xavier" } }')
+    + layer("Softmax", "prob", "fc")
+)  # fmt: skip
+
+
+def seeded(folder, text):
+    """The network, with its files written to `folder`, and their ModelSource."""
+    prototxt, weights = folder / "net.prototxt", folder / "net.caffemodel"
+    prototxt.write_text(text)
+    net = load(prototxt)
+    net.fill(seed=0)
+    generator = torch.Generator().manual_seed(1)
+    for step in net.steps:
+        if step.layer.spec.type in ("BatchNorm", "Scale", "Bias", "PReLU"):
+            for blob in step.layer.blobs:
+                blob.detach().uniform_(0.5, 1.5, generator=generator)
+    write_weights(weights, weights_of(net))
+    return net, ModelSource.find(prototxt, weights)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def layer_by_layer(net, blobs, outputs=None):
+    """The reference: the layers themselves, which the golden cases hold to real Caffe."""
+    with torch.no_grad():
+        tops = net.run({name: torch.tensor(blob) for name, blob in blobs.items()}, outputs)
+    return {name: top.numpy() for name, top in tops.items()}
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert list(found) == list(expected)
+    for name, blob in expected.items():
+        assert found[name].shape == blob.shape, name
+        np.testing.assert_allclose(
+            found[name], blob, rtol=0, atol=tolerance * np.abs(blob).max(initial=1), err_msg=name
+        )
