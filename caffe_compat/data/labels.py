@@ -1,6 +1,8 @@
 """The labels of the SceneData layer: from annotators' votes to what a loss is given."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -9,7 +11,7 @@ from caffe_compat.data.augment import Draw
 from caffe_compat.data.cache import cached
 from caffe_compat.data.scenes import Annotation, Scene
 from caffe_compat.data.truth import read_annotations, read_true_flow
-from caffe_compat.evaluation.truth import truth_from_flow
+from caffe_compat.evaluation.truth import FLOW_LEVELS, truth_from_flow
 from caffe_compat.media import Array
 from caffe_compat.schema.messages import Message
 
@@ -17,42 +19,57 @@ from caffe_compat.schema.messages import Message
 UNANIMOUS, UNKNOWN = 240, 255
 
 
-def annotated_votes(annotations: Sequence[Annotation], each: bool) -> Array:
-    """(1, H, W), or with `each` one map for each annotator."""
+def read_votes(scene: Scene, motion: bool, settings: Message) -> tuple[Array, Path]:
+    """The scene's votes as (K, H, W), with a map for each annotator only for `one_annotator`, and a file of theirs."""
+    annotations, levels = scene.motion if motion else scene.objects, sorted(settings.flow_level)
+    each, spread = settings.one_annotator or settings.spread_each, settings.spread_each and settings.spread
+    if motion and scene.flow and (levels or not annotations):
+        files, count = (
+            list(filter(None, (scene.flow, scene.invalid))),
+            partial(_flow_votes, scene, levels or FLOW_LEVELS),
+        )
+    else:
+        files, count = [annotation.path for annotation in annotations], partial(_annotated_votes, annotations)
+    recipe = (motion, each, spread, levels, [annotation.kind for annotation in annotations])
+    return cached("labels", recipe, files, lambda: _mean_spread(count(each), spread) if spread else count(each)), files[
+        0
+    ]
 
-    def count() -> Array:
-        drawn = read_annotations(annotations)
-        return np.ceil((drawn if each else drawn.mean(0)[None]) * np.float64(UNANIMOUS) - 1e-3).astype(np.uint8)
 
-    return cached("labels", (each, annotations), [annotation.path for annotation in annotations], count)
+def _annotated_votes(annotations: Sequence[Annotation], each: bool) -> Array:
+    drawn = read_annotations(annotations)
+    return np.asarray(np.ceil((drawn if each else drawn.mean(0)[None]) * np.float64(UNANIMOUS) - 1e-3), np.uint8)
 
 
-def flow_votes(scene: Scene, levels: Sequence[float], each: bool) -> Array:
-    """As `annotated_votes`, with each level of the true flow's gradient as an annotator."""
+def _flow_votes(scene: Scene, levels: Sequence[float], each: bool) -> Array:
+    """Each level of the true flow's gradient is an annotator."""
+    truth = truth_from_flow(read_true_flow(scene), levels)
+    if each:
+        votes = truth.annotators * np.uint8(UNANIMOUS)
+    else:  # thinning may put two levels' lines a pixel apart, so a pixel gets its neighbours' votes too
+        near = sum(cv2.dilate(level.view(np.uint8), np.ones((3, 3), np.uint8)) for level in truth.annotators)
+        shares = np.rint(np.linspace(0, UNANIMOUS, len(levels) + 1)).astype(np.uint8)
+        votes = (shares[near] * truth.annotators.any(0))[None]
+    return np.asarray(votes if truth.known is None else np.where(truth.known, votes, UNKNOWN), np.uint8)
 
-    def count() -> Array:
-        truth = truth_from_flow(read_true_flow(scene), levels)
-        if each:
-            votes = truth.annotators * np.uint8(UNANIMOUS)
-        else:  # thinning may put two levels' lines a pixel apart, so a pixel gets its neighbours' votes too
-            near = sum(cv2.dilate(level.view(np.uint8), np.ones((3, 3), np.uint8)) for level in truth.annotators)
-            shares = np.rint(np.linspace(0, UNANIMOUS, len(levels) + 1)).astype(np.uint8)
-            votes = (shares[near] * truth.annotators.any(0))[None]
-        return np.asarray(votes if truth.known is None else np.where(truth.known, votes, UNKNOWN), np.uint8)
 
-    return cached("labels", (each, list(levels)), filter(None, (scene.flow, scene.invalid)), count)
+def _mean_spread(votes: Array, deviation: float) -> Array:
+    """The mean of the annotators' votes after each is spread."""
+    unknown = votes == UNKNOWN
+    mean = np.mean([_spread(each, deviation) for each in votes * ~unknown], 0)
+    return np.where(unknown.any(0), UNKNOWN, np.rint(mean)).astype(np.uint8)[None]
 
 
 def boundary_label(votes: Array, draw: Draw, settings: Message, ignore_label: int) -> Array:
     """The float32 (H, W) label of an augmented sample."""
     unknown = (votes == UNKNOWN).view(np.uint8)
     ignored = draw.classes(unknown, outside=1) > 0
-    votes = draw.lines(votes * (1 - unknown))
-    if settings.consensus:
+    votes = (draw.soft if settings.spread_each else draw.lines)(votes * (1 - unknown))
+    if settings.consensus and not settings.spread_each:
         agreed = votes >= max(settings.consensus * UNANIMOUS - 0.5, 1)
         ignored |= (votes > 0) & ~agreed
         votes = agreed.view(np.uint8) * np.uint8(UNANIMOUS)
-    if settings.spread:
+    if settings.spread and not settings.spread_each:
         votes = _spread(votes, settings.spread)
     if settings.ignore_band:
         disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * settings.ignore_band + 1,) * 2)

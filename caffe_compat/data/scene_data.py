@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from caffe_compat.data.augment import Draw
-from caffe_compat.data.labels import annotated_votes, boundary_label, flow_votes
+from caffe_compat.data.labels import boundary_label, read_votes
 from caffe_compat.data.samples import Samples, register_samples
 from caffe_compat.data.scene_source import SceneSource
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.truth import read_true_flow, require_size
 from caffe_compat.errors import CaffeCompatError, listing
-from caffe_compat.evaluation.truth import FLOW_LEVELS
 from caffe_compat.media import Array
 from caffe_compat.media.images import read_image, read_labels, read_map
 from caffe_compat.media.inputs import check_input, needs, network_input, role_of
@@ -38,8 +37,9 @@ class SceneSamples(Samples):
         for name, most in _LIMITS.items():
             if not 0 <= getattr(settings, name) <= most:
                 raise CaffeCompatError(f"{name} must be from 0 to {most}, not {getattr(settings, name):g}")
-        self.levels = sorted(settings.flow_level)
-        if not all(level > 0 for level in self.levels) or len(self.levels) > 32:
+        if settings.spread_each and (not settings.spread or settings.one_annotator or settings.consensus > 1e-6):
+            raise CaffeCompatError("spread_each needs a spread, and goes with neither one_annotator nor consensus")
+        if not all(level > 0 for level in settings.flow_level) or len(settings.flow_level) > 32:
             raise CaffeCompatError("flow_level takes up to 32 values above 0")
         self.batch_size = settings.batch_size
         self.shuffle = settings.shuffle if settings.HasField("shuffle") else net.state.phase == pb.TRAIN
@@ -166,11 +166,7 @@ class SceneSamples(Samples):
         if kind == "MAPS":
             outside = draw.classes(np.zeros(image.shape[:2], np.uint8), 1)
             return np.where(outside, np.float32(self.ignore_label), draw.soft(_read_maps(source, scene, image)))[None]
-        annotations = scene.objects if kind == "OBJECT_BOUNDARIES" else scene.motion
-        if kind == "MOTION_BOUNDARIES" and scene.flow and (self.levels or not annotations):
-            votes, path = flow_votes(scene, self.levels or FLOW_LEVELS, self.settings.one_annotator), scene.flow
-        else:
-            votes, path = annotated_votes(annotations, self.settings.one_annotator), annotations[0].path
+        votes, path = read_votes(scene, kind == "MOTION_BOUNDARIES", self.settings)
         return boundary_label(fitting(votes[rng.integers(len(votes))], path), draw, self.settings, self.ignore_label)[
             None
         ]

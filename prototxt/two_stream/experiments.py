@@ -9,7 +9,7 @@ from caffe_compat.prototxt.two_stream.networks import DYNAMIC
 
 ENCODINGS = {"rgbflow": "RGBFlow", "flow": "Flow"}
 FUSIONS = {"vanilla": "VF", "selection": "SF", "residual": "RF"}
-HED, FLOWMB = "hed", "flowmb"
+HED, FLOWMB, FOREST = "hed", "flowmb", "forest"
 
 
 class Data(NamedTuple):
@@ -73,6 +73,8 @@ class Plan:
     """The last goes with the last of `object_trains`."""
     edges: Data | None
     """What HED learns from, unless its weights are given."""
+    forest: Path | None = None
+    """The weights of a structured forest, for the row of the thesis's baseline."""
 
     def trainings(self) -> list[Training]:
         """Each comes after those that it starts from."""
@@ -127,6 +129,8 @@ class Plan:
             ("5.1", "Flow, no curriculum", "dynamic_direct", worst, None),
             ("5.1", "RGBFlow", "dynamic_rgbflow", worst, 0.552),
         ]
+        if self.forest:
+            rows.insert(1, ("5.1", "Structured forest", FOREST, worst, 0.722))
         for fusion, short in FUSIONS.items():
             for encoding, shown in ENCODINGS.items():
                 rows.append(("5.1", f"{short} {shown} + RGB", f"{fusion}_{encoding}", worst, next(fused)))

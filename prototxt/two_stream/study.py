@@ -20,7 +20,7 @@ from caffe_compat.models import ModelSource
 from caffe_compat.prototxt.draft import message_text
 from caffe_compat.prototxt.studies import worker_pool
 from caffe_compat.prototxt.two_stream import networks
-from caffe_compat.prototxt.two_stream.experiments import FLOWMB, HED, Cell, Data, Plan, Training
+from caffe_compat.prototxt.two_stream.experiments import FLOWMB, FOREST, HED, Cell, Data, Plan, Training
 from caffe_compat.schema.messages import pb
 
 log = logging.getLogger(__name__)
@@ -108,6 +108,8 @@ class Study:
     def score(self, cell: Cell) -> None:
         if cell.training == FLOWMB:
             model = ModelSource.find(FLOWMB)
+        elif cell.training == FOREST:
+            model = ModelSource.find("forest/motion", self.plan.forest)
         else:
             training = {each.name: each for each in self.plan.trainings()}.get(cell.training)
             network, stages = (training.network, training.stages) if training else ("spatial", ())

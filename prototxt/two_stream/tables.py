@@ -52,6 +52,7 @@ def command(
     ] = None,
     edges: Annotated[str | None, typer.Option(help="A data set, such as BSDS500, to train HED on first.")] = None,
     hed: Annotated[Path | None, typer.Option(help="HED's weights, in place of --edges. Means full width.")] = None,
+    forest: Annotated[Path | None, typer.Option(help="Weights of forest/motion, for a further row.")] = None,
     flow: Annotated[
         list[str] | None,
         typer.Option(help="Three, best first: DIS methods, or folders with a subfolder for each data set."),
@@ -70,7 +71,7 @@ def command(
     ]
     for fault, message in (
         ((edges is None) == (hed is None), "give either --edges or --hed"),
-        (hed and not hed.is_file(), f"{hed}: there is no such file"),
+        *((given and not given.is_file(), f"{given}: there is no such file") for given in (hed, forest)),
         (hed and width not in (None, 1), "HED's weights fit only --width 1"),
         (len({Path(each).name for each in flows}) != 3 or len(flows) != 3, "give three different --flow, or none"),
         (
@@ -81,7 +82,7 @@ def command(
         if fault:
             raise CaffeCompatError(message)
     sets = Data.parse(motion_train), _data(motion_test), _data(object_train), _data(object_test)
-    plan = Plan(flows, *sets, Data.parse(edges) if edges else None)
+    plan = Plan(flows, *sets, Data.parse(edges) if edges else None, forest)
     study = Study(plan, output, width or (1 if hed else 0.25), hed and hed.absolute(), iterations, crop, seed, device)
     study.prepare()
     study.run(jobs)

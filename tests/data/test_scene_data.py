@@ -51,6 +51,7 @@ def first(*arguments, **options):
         ("consensus: 0.5", {5: 255, 15: 1}),
         ("consensus: 1 ignore_band: 1 ignore_label: -1", {5: -1, 14: -1, 15: 1, 16: -1}),
         ("consensus: 1 spread: 0.7", {5: 255, 14: np.exp(-0.5 / 0.49), 15: 1, 16: np.exp(-0.5 / 0.49)}),
+        ("spread_each: true spread: 0.7", {4: 0.12, 5: 1 / 3, 6: 0.12, 14: 0.36, 15: 1, 16: 0.36}),
     ],
 )
 def test_annotators_are_combined(folder, settings, expected):
