@@ -86,6 +86,8 @@ class Clip:
 
 def find_clips(inputs: Sequence[PathLike], output: Path | None = None) -> list[Clip]:
     """Files, folders (with their subfolders) and glob patterns as clips. Nothing found under `output` is an input."""
+    if "" in inputs:  # as from an unset variable; Path would take it for the working folder
+        raise CaffeCompatError("an input's name is empty")
     runs: list[list[tuple[Path, Path]]] = []  # each file, with the folder that its name is relative to
     for is_file, arguments in groupby(map(Path, inputs), key=lambda path: path.exists() and not path.is_dir()):
         if is_file:

@@ -6,7 +6,8 @@ from pathlib import Path
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.inference.detector import Detector
 from caffe_compat.inference.frame_model import FrameModel
-from caffe_compat.inference.jobs import Job, Task
+from caffe_compat.inference.jobs import Job
+from caffe_compat.inference.running import Task, run
 from caffe_compat.inference.segmenter import Segmenter
 from caffe_compat.inference.shots import Shot
 from caffe_compat.media import Array
@@ -30,7 +31,7 @@ def detect(job: Job, detector: Detector, overlay: bool = False, invert: bool = F
             return 1 - boundaries if invert else boundaries
         return detector.picture(boundaries, shot.frame.image if overlay else None, invert)
 
-    job.run(_task(detector, compute, write_image))
+    run(job, _task(detector, compute, write_image))
 
 
 def segment(
@@ -41,13 +42,13 @@ def segment(
         raise CaffeCompatError("npy files hold class numbers; --color and --overlay need a picture or video format")
     colored = color or overlay or job.is_video or job.suffix == ".jpg"
     if legend:
-        job.protect(legend)
+        job.check_extra(legend, segmenter.given_files)
 
     def compute(shot: Shot) -> Array:
         labels = segmenter.process(shot)
         return segmenter.picture(labels, shot.frame.image if overlay else None) if colored else labels
 
-    job.run(_task(segmenter, compute, write_image if colored or job.suffix == ".npy" else write_labels))
+    run(job, _task(segmenter, compute, write_image if colored or job.suffix == ".npy" else write_labels))
     if legend:
         write_image(legend, segmenter.legend())
 
@@ -74,7 +75,10 @@ def flow(
             return field
         return blend(first, flow_to_color(field, largest), 0.6) if overlay else flow_to_color(field, largest)
 
-    job.run(Task(compute, write_image if colored or job.suffix == ".npy" else write_flow, neighbours=True, pairs=True))
+    run(
+        job,
+        Task(compute, write_image if colored or job.suffix == ".npy" else write_flow, neighbours=True, skips_last=True),
+    )
 
 
 def _task(model: FrameModel, compute: Callable[[Shot], Array], write: Callable[[Path, Array], None]) -> Task:

@@ -83,7 +83,7 @@ class Segmenter(FrameModel):
             raise UnsuitableModel(
                 f"{self.network.origin}: {self.network.output!r} holds no scores, class numbers or probabilities"
             )
-        labels = cv2.resize(whole, (width, height), interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
+        labels: Labels = cv2.resize(whole, (width, height), interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
         self._colors_for(labels)
         return labels
 

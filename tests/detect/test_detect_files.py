@@ -55,7 +55,9 @@ def test_no_two_inputs_share_an_output(detect, photos, written, tmp_path, files,
         assert np.array_equal(Image.open(f"out/{name}"), values)
 
 
-@pytest.mark.parametrize("arguments", [("in", "-o", "in"), ("in/a.png", "-o", "link/a.png"), ("in", "-o", "link")])
+@pytest.mark.parametrize(
+    "arguments", [("in", "-o", "in"), ("in/a.png", "-o", "link/a.png"), ("in", "-o", "link"), ("in", "-o", "in/a.png")]
+)
 def test_an_input_is_never_overwritten(detect, photos, tmp_path, arguments):
     photos("in/a.png")
     (tmp_path / "link").symlink_to("in")
