@@ -10,6 +10,7 @@ from caffe_compat.rewrites.lifting import lift
 from caffe_compat.rewrites.locality import Locality, find_locality
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.signature import Signature
+from caffe_compat.schema.usage import stated_model_info
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ def analyse(net: Net, outputs: Sequence[str], fixed: Collection[str] = ()) -> An
     """The inputs named in `fixed` keep their declared shapes."""
     graph = lift(net, list(dict.fromkeys(outputs)))
     freedom = find_freedom(graph, fixed)
-    outline = pb.NetParameter(name=net.definition.proto.name, model_info=net.definition.proto.model_info)
+    outline = pb.NetParameter(name=net.definition.proto.name, model_info=stated_model_info(net.definition, net.inputs))
     for step in net.steps:
         spec = step.layer.spec
         layer = outline.layer.add(name=spec.name, type=spec.type, bottom=spec.bottom, top=spec.top)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -157,11 +158,12 @@ class Stretch(Op):
         (x,) = inputs
         return _resized(x, x[1], tuple(n + 2 * self.count for n in x[2:]))
 
-    def sources(self, size: int) -> NDArray[np.intp]:
-        """For each row of the result, the row that it copies."""
-        repeats = np.ones(size, int)
-        repeats[[self.depth, -1 - self.depth]] += self.count
-        return np.repeat(np.arange(size), repeats)
+    def runs(self, size: int) -> list[tuple[slice, slice]]:
+        """Along an axis: lines of the input, with the lines of the result that they fill."""
+        near, far, count = self.depth, size - 1 - self.depth, self.count
+        ends = [(near, near), (near + 1, near + 1 + count), (far, far + count), (far + 1, far + 1 + 2 * count)]
+        bounds = pairwise([(0, 0), *ends, (size, size + 2 * count)])
+        return [(slice(a, b), slice(to_a, to_b)) for (a, to_a), (b, to_b) in bounds]
 
 
 @dataclass(frozen=True)

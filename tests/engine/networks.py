@@ -87,7 +87,7 @@ UNPOOLING = (
 CLASSIFIER = (
     data(2, 3, 12, 12)
     + conv("a", "data", 16) + relu("a") + pool("p", "a", 3, 2, "pool: AVE")
-    + layer("InnerProduct", "fc", "p", settings='inner_product_param { num_output: 5 weight_filler { type: "xavier" } }')
+    + layer("InnerProduct", "fc", "p", settings='inner_product_param { num_output: 5 weight_filler { type: "msra" } }')
     + layer("Softmax", "prob", "fc")
 )  # fmt: skip
 

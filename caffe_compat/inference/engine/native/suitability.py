@@ -4,18 +4,22 @@ import math
 import platform
 import sys
 
+from llvmlite import binding
+
 from caffe_compat.inference.engine.devices import processor_features
 from caffe_compat.rewrites import ops
 from caffe_compat.rewrites.graph import Graph
 
 # With fewer channels the transforms cost more than the multiplications that they save.
 _FEWEST_CHANNELS = 12
+# With more, a task would not fit in scratch memory.
+_MOST_CHANNELS = 2048
 
 
 def suits_winograd(conv: ops.Conv) -> bool:
     window = conv.window
     plain = (window.kernel, window.stride, window.dilation, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    return plain and min(conv.weight.shape[:2]) >= _FEWEST_CHANNELS
+    return plain and min(conv.weight.shape[:2]) >= _FEWEST_CHANNELS and conv.weight.shape[1] <= _MOST_CHANNELS
 
 
 def winograd_share(graph: Graph) -> float:
@@ -29,10 +33,27 @@ def winograd_share(graph: Graph) -> float:
 
 def obstacle(graph: Graph) -> str | None:
     """Why the graph cannot run here, if it cannot."""
-    return "not yet"
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not {"avx2", "fma"} <= processor_features():
         return "it needs Linux on an x86-64 processor with AVX2"
+    try:
+        binding.check_jit_execution()
+    except OSError:
+        return "this system does not let programs run code that they compile"
     for node in graph.nodes:
-        if isinstance(node.op, ops.Opaque | ops.Deconv) or getattr(node.op, "groups", 1) > 1:
+        if not _has_kernel(node.op):
             return f"it has no kernel for {node.origin}"
+    shapes = graph.shapes().values()
+    if any(len(shape) not in (2, 4) for shape in shapes) or len({shape[0] for shape in shapes}) != 1:
+        return "every blob must have two or four axes, and one batch size"
     return None
+
+
+def _has_kernel(op: ops.Op) -> bool:
+    match op:
+        case ops.Conv():
+            return op.groups == 1
+        case ops.Concat(axis) | ops.Softmax(axis):
+            return axis == 1
+        case ops.Crop(offsets):
+            return len(offsets) == 2
+    return not isinstance(op, ops.Opaque | ops.Deconv)

@@ -1,0 +1,113 @@
+"""The threads that share a kernel's tasks.
+
+A layer can take well under a millisecond, and waking a Python thread takes a tenth of that. So helpers wait for the
+next layer in machine code, and go back to sleep only when none comes.
+"""
+
+import ctypes
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from caffe_compat.inference.engine.native.compiling import KERNEL, Kernel, Target, compiled
+from caffe_compat.inference.engine.native.memory import aligned
+from caffe_compat.inference.engine.native.simd import INT, Array, Code, Pointer, Value
+
+SCRATCH_WORDS = 2 << 20
+# The notice board's slots. The two counters have a cache line each.
+_UNCLAIMED, _FINISHED, _KERNEL, _ARGUMENTS, _TASKS = 0, 8, 16, 17, 18
+_LOOKS_BEFORE_SLEEP = 2000
+_CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+class Crew:
+    """Hold `lock` while calling `run`."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self.threads, self.lock = target, threads, threading.RLock()
+        self._lead, self._serve = (_CALL(compiled(_work, target, leads).address) for leads in (True, False))
+        self._board = aligned((48,)).view(np.int64)
+        self._board[:] = 0
+        self._own_arguments = (ctypes.c_int64 * 1)(self._board.ctypes.data)
+        self._scratch = [aligned((SCRATCH_WORDS,)) for _ in range(threads)]
+        self._addresses = [each.ctypes.data for each in self._scratch]
+        self._pool = ThreadPoolExecutor(max(threads - 1, 1), "caffe-compat")
+        self._helpers: dict[int, Future[None]] = {}
+        self._posted = 0
+
+    def run(self, kernel: Kernel, tasks: int, **arguments: Any) -> None:
+        """Every task has finished on return. The calling thread works too, and needs no helper to turn up."""
+        values = [arguments[name] for name in kernel.parameters]
+        numbers = (ctypes.c_int64 * len(values))(*[v.ctypes.data if isinstance(v, np.ndarray) else v for v in values])
+        self._board[_KERNEL : _TASKS + 1] = kernel.address, ctypes.addressof(numbers), tasks
+        self._posted += 1
+        for index in range(1, min(self.threads, tasks)):
+            if index not in self._helpers or self._helpers[index].done():
+                with suppress(RuntimeError):  # no more threads can start, or Python is shutting down
+                    self._helpers[index] = self._pool.submit(self._help, index)
+        self._lead(self._own_arguments, 0, self._addresses[0])
+
+    def _help(self, index: int) -> None:
+        seen = None
+        while seen != self._posted:  # a kernel may have been posted while this thread was on its way out
+            seen = self._posted
+            self._serve(self._own_arguments, 0, self._addresses[index])
+
+
+@cache
+def shared_crew(target: Target, threads: int) -> Crew:
+    return Crew(target, threads)
+
+
+os.register_at_fork(after_in_child=shared_crew.cache_clear)
+
+
+def _work(code: Code, task: Value, scratch: Pointer, leads: bool, *, board: Array) -> None:
+    """Claim tasks and run them. The leader opens the job and stays until it is done; a helper, until it is bored."""
+    builder = code.builder
+
+    def slot(index: int) -> Any:
+        return builder.gep(builder.bitcast(board.raw, INT.as_pointer()), [INT(index)])
+
+    def read(index: int) -> Any:
+        return builder.load_atomic(slot(index), "acquire", 8)
+
+    idle = builder.alloca(INT)
+    builder.store(INT(0), idle)
+    if leads:
+        builder.store_atomic(INT(0), slot(_FINISHED), "release", 8)
+        builder.store_atomic(read(_TASKS), slot(_UNCLAIMED), "release", 8)
+    look, claim, work, wait, leave = (builder.append_basic_block() for _ in range(5))
+    builder.branch(look)
+
+    builder.position_at_end(look)
+    unclaimed = read(_UNCLAIMED)
+    builder.cbranch(builder.icmp_signed(">", unclaimed, INT(0)), claim, wait)
+
+    builder.position_at_end(claim)
+    swap = builder.cmpxchg(slot(_UNCLAIMED), unclaimed, builder.sub(unclaimed, INT(1)), "seq_cst")
+    builder.cbranch(builder.extract_value(swap, 1), work, look)
+
+    # The job cannot end before this task does, so the board is read only now.
+    builder.position_at_end(work)
+    arguments, number = builder.inttoptr(read(_ARGUMENTS), INT.as_pointer()), builder.sub(read(_TASKS), unclaimed)
+    builder.call(builder.inttoptr(read(_KERNEL), KERNEL.as_pointer()), [arguments, number, scratch.raw])
+    builder.atomic_rmw("add", slot(_FINISHED), INT(1), "seq_cst")
+    builder.store(INT(0), idle)
+    builder.branch(look)
+
+    builder.position_at_end(wait)
+    looks = builder.add(builder.load(idle), INT(1))
+    builder.store(looks, idle)
+    progress, goal = (read(_FINISHED), read(_TASKS)) if leads else (looks, INT(_LOOKS_BEFORE_SLEEP))
+    with builder.if_then(builder.icmp_signed("<", progress, goal)):
+        code.call("sched_yield", ir.IntType(32))
+        builder.branch(look)
+    builder.branch(leave)
+    builder.position_at_end(leave)

@@ -1,0 +1,126 @@
+"""Convolution with any window, straight from its definition."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from caffe_compat.inference.engine.native.compiling import Target, compiled
+from caffe_compat.inference.engine.native.crew import Crew
+from caffe_compat.inference.engine.native.memory import Arena, aligned
+from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, shares
+from caffe_compat.inference.engine.native.simd import Array, Code, Pointer, Value
+from caffe_compat.rewrites.ops import Conv, Floats
+
+_PIXELS_IN_TASK = 192
+
+
+class DirectConvolution:
+    def __init__(self, conv: Conv, adds: bool, target: Target) -> None:
+        self._window, self._outputs = conv.window, len(conv.bias)
+        self._block = block = Block.for_channels(self._outputs, target)
+        self._kernel = compiled(_convolve, target, block, Ending(adds, conv.rectified))
+        by_block = block.padded(conv.weight).transpose(0, 3, 4, 2, 1)
+        self._weights, self._bias = aligned(by_block.shape), block.padded(conv.bias).copy()
+        self._weights[...] = by_block
+
+    def __call__(self, crew: Crew, arena: Arena, x: Any, addend: Any = None) -> Floats:
+        window, blocks, channels = self._window, len(self._weights), x.shape[2]
+        height, width = window.positions(x.shape[:2])
+        x = _padded(x, window.before, arena)
+        row, column, channel = (stride // 4 for stride in x.strides)
+        # Where a row of the window is one run of memory, it is one loop.
+        joined = window.kernel[1] if window.dilation[1] * column == channels * channel else 1
+        result, pixels = arena.empty(height, width, self._outputs), height * width
+        # Few pixels and many weights: each thread reads its own part of the weights.
+        splits = math.gcd(blocks, crew.threads) if pixels < min(self._outputs, _PIXELS_IN_TASK * crew.threads) else 1
+        tasks, each = shares(pixels, _PIXELS_IN_TASK, self._block.rows, crew.threads // splits)
+        crew.run(
+            self._kernel,
+            tasks * splits,
+            source=x,
+            weights=self._weights,
+            bias=self._bias,
+            addend=result if addend is None else arena.dense(addend),
+            result=result,
+            pixels=pixels,
+            each=each,
+            width=width,
+            outputs=self._outputs,
+            blocks=blocks // splits,
+            splits=splits,
+            down=window.stride[0] * row,
+            across=window.stride[1] * column,
+            tap_rows=window.kernel[0],
+            tap_down=window.dilation[0] * row,
+            tap_columns=window.kernel[1] // joined,
+            tap_across=window.dilation[1] * column,
+            run=channels * joined,
+            step=channel,
+        )
+        return result
+
+
+def _padded(x: Any, pads: tuple[int, ...], arena: Arena) -> Any:
+    """As float32. A network's input stays in planes, which saves transposing it."""
+    (top, left), (height, width, channels) = pads, x.shape
+    if not top and not left and x.dtype == np.float32 and x.flags.aligned:
+        return x
+    size = (height + 2 * top, width + 2 * left)
+    planar = abs(x.strides[2]) > abs(x.strides[1])
+    padded = arena.empty(channels, *size).transpose(1, 2, 0) if planar else arena.empty(*size, channels)
+    padded[:top] = padded[top + height :] = padded[:, :left] = padded[:, left + width :] = 0
+    padded[top : top + height, left : left + width] = x
+    return padded
+
+
+def _convolve(
+    code: Code,
+    task: Value,
+    scratch: Pointer,
+    block: Block,
+    ending: Ending,
+    *,
+    source: Array,
+    weights: Array,
+    bias: Array,
+    addend: Array,
+    result: Array,
+    pixels: Value,
+    each: Value,
+    width: Value,
+    outputs: Value,
+    blocks: Value,
+    splits: Value,
+    down: Value,
+    across: Value,
+    tap_rows: Value,
+    tap_down: Value,
+    tap_columns: Value,
+    tap_across: Value,
+    run: Value,
+    step: Value,
+) -> None:
+    """A task is `each` pixels by `blocks` blocks of channels. Rows past the last pixel repeat it."""
+    first = task // splits * each
+    with code.loop(each) as row:
+        pixel = (first + row.index).at_most(pixels - 1)
+        code.put(scratch, row.index, source + (pixel // width * down + pixel % width * across))
+
+    with code.loop(blocks) as turn, code.loop(each.at_most(pixels - first), step=block.rows) as group:
+        channel = (task % splits * blocks + turn.index) * block.width
+        corners = [code.get(scratch, group.index + index) for index in range(block.rows)]
+        sums = [code.load(bias + channel + index * block.lanes) for index in range(block.vectors)] * block.rows
+        with code.loop(tap_rows, [weights + channel * tap_rows * tap_columns * run, *sums]) as y:
+            with code.loop(tap_columns, y.values) as x:
+                with code.loop(run, [y.index * tap_down + x.index * tap_across, *x.values]) as z:
+                    offset, place, *sums = z.values
+                    sums = accumulate(code, block, sums, [corner + offset for corner in corners], place)
+                    z.values = [offset + step, place + block.width, *sums]
+                x.values = z.values[1:]
+            y.values = x.values
+        for index, total in enumerate(y.values[1:]):
+            row_index, vector = divmod(index, block.vectors)
+            at = (first + group.index + row_index).at_most(pixels - 1) * outputs + channel
+            lane = vector * block.lanes
+            ending.store(code, total, result + at + lane, addend + at + lane, block.mask(outputs - channel - lane))
