@@ -8,6 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from caffe_compat.data.augment import Draw
 from caffe_compat.data.labels import boundary_label, read_votes
@@ -87,7 +88,7 @@ class SceneSamples(Samples):
     def describe(self, index: int) -> str:
         return str(self._locate(index)[1].image)
 
-    def normalization(self) -> dict[str, tuple[Array, Array]]:
+    def normalization(self) -> dict[str, tuple[ArrayLike, ArrayLike]]:
         def per_channel(values: Sequence[float], default: float) -> Array:
             return np.array(values or [default], np.float32).reshape(-1, 1, 1)
 
@@ -95,9 +96,10 @@ class SceneSamples(Samples):
         return {top: (per_channel(info.mean, 0), per_channel(info.scale, 1)) for top, info in given.items()}
 
     def check(self) -> None:
-        """Every source gives samples, and some have a boundary."""
+        """Every source's files fit together, and some of its samples have a boundary."""
         rng = np.random.default_rng(0)
         for source, start in zip(self.sources, self.starts, strict=False):
+            source.check_files(self.needs)
             wanted = [] if source.settings.still else [top for top, kind in self.labels.items() if kind in _BOUNDARIES]
             for offset in rng.permutation(len(source.scenes)).take(range(_CHECKED_SAMPLES), mode="wrap"):
                 tops = dict(zip(self.tops, self.sample(min(start + offset, len(self) - 1), rng), strict=True))

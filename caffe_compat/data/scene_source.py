@@ -14,16 +14,19 @@ import cv2
 from caffe_compat.data.augment import Augmenter
 from caffe_compat.data.cache import cached
 from caffe_compat.data.layouts import read_scenes
+from caffe_compat.data.samples import spread
 from caffe_compat.data.scenes import Scene
-from caffe_compat.data.truth import read_true_flow
+from caffe_compat.data.truth import read_true_flow, require_size
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import DIS_METHODS, dis_flow
 from caffe_compat.media.flow_files import FLOW_SUFFIXES, read_flow
+from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
 from caffe_compat.schema.messages import Message
 
 log = logging.getLogger(__name__)
 Frame = tuple[Path, Picture]
+_SIZES_CHECKED = 500
 _VIEW = re.compile(r"^(clean|final|frames_\w+)/|/(left|right)$")
 
 
@@ -96,6 +99,21 @@ class SceneSource:
             scenes = kept
         self.scenes = scenes
 
+    def check_files(self, needs: Collection[str]) -> None:
+        """Every flow file is there, and a scene's pictures agree in size. Large sets are sampled for the sizes."""
+        if "flow" in needs and self.flow not in ("true", *DIS_METHODS):
+            for scene in self.scenes:
+                self._flow_file(scene)
+        for scene in (self.scenes[index] for index in spread(len(self.scenes), _SIZES_CHECKED)):
+            others = [scene.next_image, scene.classes, *(each.path for each in (*scene.motion, *scene.objects))]
+            size = sorted(image_size(scene.image))  # as stored, which may be sideways
+            for path in (path for path in others if path and path.suffix.lower() in IMAGE_SUFFIXES):
+                if sorted(image_size(path)) != size:
+                    require_size(read_image(path), path, read_image(scene.image), scene.image)
+
+    def _flow_file(self, scene: Scene) -> Path:
+        return self.file_for(scene, scene.image, Path(self.flow), sorted(FLOW_SUFFIXES))
+
     def needs_neighbour(self, needs: Collection[str]) -> bool:
         """Flow from files needs no second frame; every other kind of motion input does."""
         return bool(set(needs) - {"maps"} - (set() if self.flow in DIS_METHODS else {"flow"}))
@@ -105,7 +123,7 @@ class SceneSource:
             return read_true_flow(scene)
         if self.flow in DIS_METHODS and next_frame:
             return self.estimated_flow(frame, next_frame)
-        return read_flow(self.file_for(scene, scene.image, Path(self.flow), sorted(FLOW_SUFFIXES)))
+        return read_flow(self._flow_file(scene))
 
     def estimated_flow(self, start: Frame, end: Frame) -> Flow:
         recipe = (DIS_METHODS.get(self.estimator), cv2.__version__)

@@ -35,7 +35,7 @@ def motion_cues(
     flow, backward_flow = np.ascontiguousarray(flow, _f32), np.ascontiguousarray(backward_flow, _f32)
     targets = _targets(flow)
     warped, returned = (
-        cv2.remap(each, targets, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+        cv2.remap(each, targets, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         for each in (next_frame, backward_flow)
     )
     coarse = cv2.resize(flow, (-(-width // _SURROUNDINGS_STEP), -(-height // _SURROUNDINGS_STEP)))

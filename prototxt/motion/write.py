@@ -32,14 +32,9 @@ def _residual(net: Draft, name: str, bottom: str, width: int, dilations: tuple[i
 
 
 def _doubled(net: Draft, name: str, bottom: str, outputs: int, like: str, **settings: Any) -> str:
-    settings = {"kernel_size": 2, "bias_term": False, "weight_filler": {"type": "gaussian", "std": 0.05}} | settings
-    return net.add(
-        name,
-        "Crop",
-        net.add(f"{name}_whole", "Deconvolution", bottom, num_output=outputs, stride=2, **settings),
-        like,
-        offset=0,
-    )
+    plain: dict[str, Any] = {"kernel_size": 2, "bias_term": False, "weight_filler": {"type": "gaussian", "std": 0.05}}
+    whole = net.add(f"{name}_whole", "Deconvolution", bottom, num_output=outputs, stride=2, **plain | settings)
+    return net.add(name, "Crop", whole, like, offset=0)
 
 
 def _body(net: Draft) -> str:

@@ -73,11 +73,11 @@ def _start(name: str, comment: str, inputs: Sequence[str], build: Build) -> _Dra
     net.note()
     shapes = [{"dim": [1, _ROLES[each][1], 436, 1024]} for each in inputs]
     net.add("inputs", "Input", top=inputs, shape=shapes, include=_DEPLOYED)
-    for rule, label, data in (
+    for rule, label, place in (
         ("not_stage", "MOTION_BOUNDARIES", {"source": "MPI-Sintel", "split": "clean"}),
         ("stage", "OBJECT_BOUNDARIES", {"source": "VSB100"}),
     ):
-        data |= {"label": [label], "hold_out": 0.1}
+        data = {**place, "label": [label], "hold_out": 0.1}
         net.add(
             "train_scenes",
             "SceneData",
@@ -101,8 +101,8 @@ def _enlarged(
 ) -> str:
     """Bilinear interpolation, cut to line up with `like`."""
     if factor > 1:
-        fixed = {"weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}] * 2}
-        size = {"num_output": channels, "kernel_size": 2 * factor, "stride": factor}
+        fixed: dict[str, Any] = {"weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}] * 2}
+        size: dict[str, Any] = {"num_output": channels, "kernel_size": 2 * factor, "stride": factor}
         size |= {"group": channels} if channels > 1 else {}
         bottom = net.add(upsampler or f"{name}_whole", "Deconvolution", bottom, **size, **fixed, **rules)
     return net.add(name, "AutoCrop", bottom, like, **rules)

@@ -14,7 +14,7 @@ def stage(name: str, source: str = "", flow: str = "", **settings: Any) -> dict[
     return {"name": name} | ({"source": source} if source else {}) | {"flow": flow} | settings
 
 
-def _solver(task: str, network: str, comment: str, result: str = "", **settings: Any) -> tuple[str, str]:
+def _solver(task: str, network: str, comment: str, result: str = "", /, **settings: Any) -> tuple[str, str]:
     stages, result = ["objects"] if task == "objects" else [], result or network
     text = message_text(
         pb.SolverParameter,

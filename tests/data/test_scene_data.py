@@ -97,6 +97,8 @@ def test_flow_and_maps_from_folders(folder):
     settings = f'label: MAPS flow: "{folder}/other" map_folder: "{folder}/other"'
     flow, edges, label = first(folder, settings, ["FLOW", "THREE_EDGES"])
     np.testing.assert_allclose([*flow[:, 3, 3], *edges[:, 3, 3], label[0, 3, 3]], [2.5, 2.5, 0.4, 0.2, 0.4, 0.2])
+    with pytest.raises(CaffeCompatError, match=r"there is no v1/1\.flo"):
+        samples(folder, settings, ["FLOW"]).check()
 
 
 def test_a_mixture_keeps_its_weights_and_can_stand_still(folder):
@@ -142,6 +144,8 @@ def test_sizes_that_differ_name_both_files(folder):
     write_image(folder / "classes.png", np.zeros((5, 6), np.uint8))
     with pytest.raises(CaffeCompatError, match=r"classes.png is 6x5, but .*1.png is 32x24"):
         first(folder, "label: CLASSES")
+    with pytest.raises(CaffeCompatError, match=r"classes.png is 6x5"):
+        samples(folder, "label: OBJECT_BOUNDARIES").check()
 
 
 @pytest.mark.parametrize(

@@ -69,11 +69,12 @@ def test_some_objects_stand_still_and_some_cameras_move():
 
 def test_the_command_writes_a_data_set_that_its_seed_repeats(cli, tmp_path):
     write_image(tmp_path / "photos/below/é.JPG", np.full((3, 200, 3), (250, 0, 0), np.uint8))
-    (tmp_path / "photos/Thumbs.db").write_text("x")
+    for junk in ("Thumbs.db", "broken.png"):
+        (tmp_path / "photos" / junk).write_text("x")
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         size = ("--width", 65, "--height", 47, "--previous", "--clean")
         run = cli("synthesize", "-o", tmp_path / name, "-n", 3, "--seed", seed, "--photos", tmp_path / "photos", *size)
-        assert run.status == 0, run.err
+        assert run.status == 0 and "broken.png" in run.err and "Thumbs" not in run.err
     a, b, c = (read_scenes(tmp_path / name) for name in "abc")
     assert [scene.name for scene in a] == ["000000", "000001", "000002"]
     assert a[2].image.read_bytes() == b[2].image.read_bytes() != c[2].image.read_bytes()

@@ -1,5 +1,6 @@
 """Where scenes get their looks: photographs, their outlined regions where known, and made-up patterns."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,7 +16,7 @@ from caffe_compat.data.synthetic.motion import Array, about, log_uniform
 from caffe_compat.data.truth import read_regions
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import visible_files
-from caffe_compat.media.images import IMAGE_SUFFIXES, read_image
+from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
 
 _LONGEST_SIDE = 1024
 
@@ -24,14 +25,23 @@ def find_photos(source: Path, split: str = "") -> list[Scene]:
     """The training pictures of a data set or a list file, or else every picture below a folder."""
     if not source.is_dir() or (source / LIST_NAME).exists() or find_splits(source) is not None:
         return read_scenes(source, split)
-    if not (paths := visible_files(source, IMAGE_SUFFIXES, recursive=True)):
-        raise CaffeCompatError(f"{source}: there are no pictures in this folder")
+    if not (paths := list(filter(_opens, visible_files(source, IMAGE_SUFFIXES, recursive=True)))):
+        raise CaffeCompatError(f"{source}: there are no readable pictures in this folder")
     return [Scene(path.relative_to(source).with_suffix("").as_posix(), path) for path in paths]
+
+
+def _opens(path: Path) -> bool:
+    try:
+        image_size(path)
+    except CaffeCompatError as error:
+        logging.getLogger(__name__).warning("left out %s", error)
+        return False
+    return True
 
 
 @lru_cache(maxsize=64)
 def picture_of(photo: Scene) -> Array:
-    picture = read_image(photo.image)
+    picture: Array = read_image(photo.image)
     if (shrink := _LONGEST_SIDE / max(picture.shape)) < 1:
         size = [max(1, round(side * shrink)) for side in picture.shape[1::-1]]
         picture = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)

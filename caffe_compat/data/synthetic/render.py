@@ -47,7 +47,7 @@ def render(layers: list[Layer], size: tuple[int, int], shutter: float = 0.0, pre
         if layer.owner is not None and (box := _visible(layer.corner, layer.corner + extent, size)):
             covered = (layer.pixels[..., 3][_moved(box, -layer.corner)] > 127).view(np.uint8)
             cv2.copyTo(_displacement(layer.motion.forwards, box), covered, flow[box])
-            np.putmask(objects[box], covered, layer.owner)
+            np.putmask(objects[box], covered.view(bool), layer.owner)
 
         pixels, margin = _blurred(layer, (layer.motion.forwards(outline) - outline).mean(0) * shutter)
         corner = layer.corner - margin
@@ -59,7 +59,7 @@ def render(layers: list[Layer], size: tuple[int, int], shutter: float = 0.0, pre
             if box := _visible(reach.min(0) - margin - 4, reach.max(0) + margin + 4, size):
                 sources = _displacement(back, box)
                 _add_positions(sources, box[1].start - corner[0], box[0].start - corner[1])
-                seen = cv2.remap(pixels, sources, None, cv2.INTER_LINEAR, borderMode=border)  # type: ignore[call-overload]
+                seen = cv2.remap(pixels, sources, None, cv2.INTER_LINEAR, borderMode=border)
                 _paint(frame, seen, box[0].start, box[1].start)
     return Rendering(list(frames), flow, objects)
 
@@ -85,7 +85,7 @@ def _displacement(mapping: Any, box: _Box) -> Array:
     grid[..., 0], grid[..., 1] = columns, rows[:, None]
     points = grid.reshape(-1, 2)
     coarse = (mapping(points) - points).astype(np.float32).reshape(grid.shape)
-    dense = cv2.resize(coarse, None, fx=step, fy=step)
+    dense: Array = cv2.resize(coarse, None, fx=step, fy=step)
     return dense[step : step + box[0].stop - box[0].start, step : step + box[1].stop - box[1].start]
 
 

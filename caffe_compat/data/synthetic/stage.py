@@ -55,8 +55,8 @@ class Stage:
     def _any_photo(self) -> Scene | None:
         if not self.library:
             return None
-        source = self.library[self.rng.integers(len(self.library))]
-        return source[self.rng.integers(len(source))]
+        source = self.library[int(self.rng.integers(len(self.library)))]
+        return source[int(self.rng.integers(len(source)))]
 
     def _any_picture(self) -> Array:
         photo = self._any_photo()
