@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
 from caffe_compat.layers import Layer
-from caffe_compat.layers.base import MAX_AXES, MAX_BLOB_VALUES, Shape, Sink, Source, as_tuple, show_shape
+from caffe_compat.layers.base import Shape, Sink, Source, as_tuple, require_sound_shape
 from caffe_compat.layers.batch_norm import BatchNorm
 from caffe_compat.layers.fillers import fill
 from caffe_compat.layers.params import Param, ParamTable
@@ -314,9 +313,7 @@ def _top_shapes(layer: Layer, bottoms: tuple[Shape, ...], input_shapes: Mapping[
         raise CaffeCompatError(f"makes {len(tops)} top(s), but {len(names)} are named")
     shapes = tuple(given.get(name, shape) for name, shape in zip(names, tops, strict=True))
     for name, shape in zip(names, shapes, strict=True):
-        if min(shape, default=1) < 1 or len(shape) > MAX_AXES or math.prod(shape) > MAX_BLOB_VALUES:
-            limits = f"a blob has up to {MAX_AXES} axes and 1 to {MAX_BLOB_VALUES:,} values"
-            raise CaffeCompatError(f"{name!r} would be {show_shape(shape[: MAX_AXES + 1])}; {limits}")
+        require_sound_shape(repr(name), shape)
     return shapes
 
 

@@ -64,8 +64,7 @@ class Layer(nn.Module):
 
     def add_blob(self, shape: Sequence[int], filler: Message | Tensor | float = 0.0, learned: bool = True) -> None:
         """Declare the next of `self.blobs`, with a FillerParameter, values or a constant to start from."""
-        if not 0 < math.prod(shape) <= MAX_BLOB_VALUES:
-            raise CaffeCompatError(f"weights of shape {show_shape(shape)} must have 1 to {MAX_BLOB_VALUES:,} values")
+        require_sound_shape("its weights", shape)
         if not learned:
             self.statistics.add(len(self.blobs))
         self.blobs.append(nn.Parameter(torch.empty(tuple(shape)), requires_grad=learned))
@@ -156,6 +155,12 @@ def show_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def require_sound_shape(what: str, shape: Sequence[int]) -> None:
+    if len(shape) > MAX_AXES or min(shape, default=1) < 1 or math.prod(shape) > MAX_BLOB_VALUES:
+        limits = f"a blob has up to {MAX_AXES} axes and 1 to {MAX_BLOB_VALUES:,} values"
+        raise CaffeCompatError(f"{what} would be {show_shape(shape[: MAX_AXES + 1])}; {limits}")
+
+
 def canonical_axis(axis: int, rank: int) -> int:
     """An axis counted from the front, where the prototxt may count from the back."""
     if not -rank <= axis < rank:
@@ -174,6 +179,13 @@ def require_pictures(*shapes: Sequence[int]) -> None:
     for shape in shapes:
         if len(shape) != 4:
             raise CaffeCompatError(f"needs blobs of four axes, NxCxHxW, not {show_shape(shape)}")
+
+
+def four_axes(shape: Sequence[int]) -> Shape:
+    """Older layers see every blob as NxCxHxW, and give their tops that form."""
+    if len(shape) > 4:
+        raise CaffeCompatError(f"takes at most four axes, not {show_shape(shape)}")
+    return (*shape, 1, 1, 1, 1)[:4]
 
 
 def require_channels(shape: Sequence[int], channels: int, axis: int = 1) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, constant_fillers, require_channels, show_shape
+from caffe_compat.layers.base import Layer, Shape, constant_fillers, four_axes, require_channels
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.layers.scaling import Scale
 from caffe_compat.schema.messages import Message, enum_name
@@ -85,26 +85,20 @@ class SegNetBN(Layer):
         settings = self.spec.bn_param
         self.learning = enum_name(settings, "bn_mode") == "LEARN"
         for filler in (settings.scale_filler, settings.shift_filler):
-            self.add_blob((1, self._four_axes(bottoms[0])[1], 1, 1), filler)
+            self.add_blob((1, four_axes(bottoms[0])[1], 1, 1), filler)
         if not self.learning and len(self.spec.top) > 1:
             raise CaffeCompatError("only bn_mode LEARN has the mean and variance as further tops")
 
     def random_fillers(self) -> list[Message | Tensor]:
         return constant_fillers(1, 0)
 
-    @staticmethod
-    def _four_axes(shape: Shape) -> Shape:
-        if len(shape) > 4:
-            raise CaffeCompatError(f"takes at most four axes, not {show_shape(shape)}")
-        return (*shape, 1, 1, 1, 1)[:4]
-
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shape, per_channel = self._four_axes(bottoms[0]), tuple(self.blobs[0].shape)
+        shape, per_channel = four_axes(bottoms[0]), tuple(self.blobs[0].shape)
         require_channels(shape, per_channel[1])
         return [shape, per_channel, per_channel][: len(self.spec.top)]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        x = x if x.ndim == 4 else x.reshape(self._four_axes(tuple(x.shape)))
+        x = x if x.ndim == 4 else x.reshape(four_axes(x.shape))
         scale, shift = self.blobs
         if not self.learning:
             require_channels(x.shape, scale.shape[1])

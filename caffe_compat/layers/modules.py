@@ -73,7 +73,10 @@ class ModuleLayer(Layer):
         try:
             return super().top_shapes(*bottoms)
         except Exception:  # it reads values, or holds a tensor that it has not registered
-            return self.shapes_by_running("cpu", bottoms)
+            try:
+                return self.shapes_by_running("cpu", bottoms)
+            except (TypeError, AttributeError, AssertionError, KeyError, NameError) as error:
+                raise CaffeCompatError(f"{self.module_class.__name__}: {type(error).__name__}: {error}") from error
 
     def forward(self, *bottoms: Tensor) -> Any:
         # An activation made with inplace=True would change a blob that other layers still read.
@@ -82,7 +85,11 @@ class ModuleLayer(Layer):
 
 def as_layer(module_class: type[nn.Module]) -> type[Layer]:
     """The module's class may set `default_loss_weight`, as a Layer's does."""
-    members = {"module_class": module_class, "default_loss_weight": getattr(module_class, "default_loss_weight", 0.0)}
+    members = {
+        "__module__": module_class.__module__,  # so that it is not taken for one of ours
+        "module_class": module_class,
+        "default_loss_weight": getattr(module_class, "default_loss_weight", 0.0),
+    }
     return type(module_class.__name__, (ModuleLayer,), members)
 
 

@@ -5,7 +5,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, SameShape, Shape, canonical_axis, require_channels, require_pictures
+from caffe_compat.layers.base import (
+    Layer,
+    SameShape,
+    Shape,
+    canonical_axis,
+    four_axes,
+    require_channels,
+    require_pictures,
+)
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.schema.messages import enum_name
 
@@ -61,13 +69,17 @@ class _Standardize(torch.autograd.Function):
 
 
 @register_layer("MVN")
-class MVN(SameShape):
+class MVN(Layer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.mvn_param
         self.kept_axes = 1 if settings.across_channels else 2
         self.eps: float | None = settings.eps if settings.normalize_variance else None
 
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return [four_axes(bottoms[0])]
+
     def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(four_axes(x.shape))
         rows = x.float().reshape(*x.shape[: self.kept_axes], -1)
         rows = rows - rows.mean(-1, keepdim=True)
         if self.eps is not None:

@@ -36,7 +36,7 @@ def register_layer(*type_names: str, replace: bool = False) -> Callable[[ModuleC
                     f"the layer type {name!r} is already registered; to override it, pass replace=True"
                 )
             LAYER_TYPES[name] = module_class if issubclass(module_class, Layer) else as_layer(module_class)
-            if not home.startswith("caffe_compat.") or home.startswith("caffe_compat.plugins"):
+            if not home.startswith("caffe_compat."):
                 _USER_TYPES[name] = home
         return module_class
 

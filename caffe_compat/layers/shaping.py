@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, canonical_axis, require_positive, show_shape
+from caffe_compat.layers.base import Layer, Shape, canonical_axis, require_positive, require_sound_shape, show_shape
 from caffe_compat.layers.combining import axis_or_legacy_dim
 from caffe_compat.layers.indices import checked_indices
 from caffe_compat.layers.registry import register_layer
@@ -22,6 +22,7 @@ class Reshape(Layer):
         self.end = rank if settings.num_axes == -1 else self.start + settings.num_axes
         if not 0 <= self.start <= self.end <= rank:
             raise CaffeCompatError(f"axis {settings.axis} and num_axes {settings.num_axes} do not fit {rank} axes")
+        require_sound_shape("the top", [abs(dim) or 1 for dim in self.dims])
         if self.dims.count(-1) > 1 or min(self.dims, default=0) < -1:
             raise CaffeCompatError("each dim is a size, or 0 to keep the bottom's, and one at most is -1")
         if 0 in self.dims[rank - self.start :]:

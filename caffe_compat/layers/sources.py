@@ -8,7 +8,7 @@ from caffe_compat.layers.base import Shape, Sink, Source, require_positive
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.schema.messages import pb
 
-USUAL_SIZE = 224
+USUAL_SIZE = 256
 CAMVID_SIZE = (360, 480)
 
 
@@ -25,11 +25,14 @@ class Pictures(Source):
     """A batch of pictures, and perhaps a label for each."""
 
     tops = (1, 2)
+    guesses_channels = guesses_size = False
 
     def picture(self, batch: int, color: bool = True, height: int = 0, width: int = 0) -> Shape:
         transform = self.spec.transform_param
         grey = transform.force_gray or not (color or transform.force_color)
         channels = len(transform.mean_value) if len(transform.mean_value) > 1 else 1 if grey else 3
+        self.guesses_channels = len(transform.mean_value) < 2 and not (grey or transform.force_color)
+        self.guesses_size = not (transform.crop_size or height or width)
         return batch or 1, channels, *(transform.crop_size or length or USUAL_SIZE for length in (height, width))
 
     def with_class(self, picture: Shape) -> list[Shape]:
@@ -110,7 +113,7 @@ class SceneData(Source):
         from caffe_compat.media.inputs import channel_count  # OpenCV is slow to import, and only this layer needs it
 
         settings, augment = self.spec.scene_data_param, self.spec.augment_param
-        size = [length or augment.crop_size or 256 for length in (augment.crop_height, augment.crop_width)]
+        size = [length or augment.crop_size or USUAL_SIZE for length in (augment.crop_height, augment.crop_width)]
         channels = {info.name or self.spec.top[0]: channel_count(info) for info in self.model_info.input}
         if not channels.keys() & set(self.spec.top):
             channels = {self.spec.top[0]: 3}

@@ -40,4 +40,5 @@ def enum_name(message: Message, field: str) -> str:
 
 def describe(layer: Message) -> str:
     """A layer as errors name it."""
-    return f"{f'line {layer.source_line}: ' if layer.source_line else ''}layer {layer.name!r} ({layer.type})"
+    kind = repr(layer.type)[1:-1]  # control characters stay out of the message
+    return f"{f'line {layer.source_line}: ' if layer.source_line else ''}layer {layer.name!r} ({kind})"

@@ -14,6 +14,8 @@ from caffe_compat.schema.templates import fill_variables
 
 MAX_TEXT_BYTES = 4 << 20
 MAX_NESTING = 32
+MAX_LAYERS = 20_000
+MAX_WORD = 10_000
 _INLINE_NETS = ("net_param", "train_net_param", "test_net_param")
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|\w+|[{}<>\n]""")
@@ -41,9 +43,13 @@ def _outline(text: str, origin: PathLike) -> list[_Block]:
         first = token[0][0]
         if first == "\n":
             line += 1
+        elif len(token[0]) > MAX_WORD and first != "#":
+            raise CaffeCompatError(f"{origin}: line {line}: a name or value is over {MAX_WORD:,} characters long")
         elif first in "{<":
             if len(stack) > MAX_NESTING:
                 raise CaffeCompatError(f"{origin}: line {line}: blocks are nested more than {MAX_NESTING} deep")
+            if len(stack[-1].children) >= MAX_LAYERS:
+                raise CaffeCompatError(f"{origin}: line {line}: there are more than {MAX_LAYERS:,} layers or blocks")
             stack[-1].children.append(block := _Block(name, line, start, token.end()))
             stack.append(block)
         elif first in "}>" and len(stack) > 1:
@@ -107,6 +113,7 @@ def parse_text(text: str, kind: Message, origin: PathLike = "prototxt") -> Messa
         raise CaffeCompatError(f"{origin}: this is a Git LFS pointer; fetch the real file with `git lfs pull`")
     if text.lstrip().startswith("<"):
         raise CaffeCompatError(f"{origin}: this is a web page, not a prototxt; download the raw file")
+    text = text.encode(errors="surrogateescape").decode(errors="replace")  # as names in a caffemodel are read
     if kind is pb.NetParameter:
         with located(origin):
             text = fill_variables(text)
@@ -124,8 +131,7 @@ def parse_text(text: str, kind: Message, origin: PathLike = "prototxt") -> Messa
     for layer, block in _layers(message, blocks):
         layer.source_line = block.line
         for child in _custom_blocks(block):
-            body = text[child.body : child.end - 1].encode(errors="replace").decode()
-            layer.custom_block.add(name=child.name, text=body)
+            layer.custom_block.add(name=child.name, text=text[child.body : child.end - 1])
     return message
 
 
