@@ -115,6 +115,8 @@ def _per_channel_affine(step: Step, reads: list[str], add: Add) -> list[str] | N
     settings = layer.spec
     if settings.batch_norm_param.HasField("use_global_stats") and not settings.batch_norm_param.use_global_stats:
         return None
+    if settings.type == "BN" and enum_name(settings.bn_param, "bn_mode") == "LEARN":
+        return None  # it goes by the batch, which one probe cannot reveal
     if settings.dropout_param.sample_weights_test or settings.power_param.power != 1:
         return None
     if any(blob.numel() not in (1, shape[1]) for blob in layer.blobs):
@@ -186,7 +188,7 @@ def _max_selection(step: Step, reads: list[str], add: Add) -> list[str]:
 
 LIFTERS: dict[str, Lifter] = {
     **dict.fromkeys(("Convolution", "Deconvolution"), _convolution),
-    **dict.fromkeys(("BatchNorm", "BN", "Scale", "Bias", "Power", "Dropout"), _per_channel_affine),
+    **dict.fromkeys(("BatchNorm", "BN", "PSPNetBN", "Scale", "Bias", "Power", "Dropout"), _per_channel_affine),
     **dict.fromkeys(("ReLU", "PReLU"), _rectifier),
     **dict.fromkeys(("Crop", "AutoCrop"), _crop),
     "Concat": _concat,
