@@ -25,7 +25,9 @@ def weighted_steps(net: Net) -> dict[str, Step]:
 
 def adapted(weights: Weights, net: Net) -> Weights:
     """`weights` under the network's names, and an ImageNet trunk with the network's preprocessing folded in."""
-    steps = weighted_steps(net)
+    readers = {step.layer.spec.name: step.layer for step in net.steps}
+    stored = {key: readers[key].fit_stored(blobs) if key in readers else blobs for key, blobs in weights.blobs.items()}
+    weights, steps = replace(weights, blobs=stored), weighted_steps(net)
     if all(re.fullmatch(r"layers\.\d+\.blobs", key) and key not in steps for key in weights.blobs):
         keys = {id(step): key for key, step in steps.items()}  # from torch.save(net.state_dict())
         names = {f"layers.{index}.blobs": keys[id(step)] for index, step in enumerate(net.steps) if id(step) in keys}

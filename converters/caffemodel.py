@@ -38,9 +38,11 @@ def encode_blob(blob: Blob) -> bytes:
 
 def read_caffemodel(path: PathLike) -> Weights:
     content = read_bytes(path, MAX_FILE_BYTES)
+    start, size = content[:4096], len(content)
     with located(path):
         try:
             net = pb.StoredNet.FromString(content)
+            del content
             layers = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
             if not layers:
                 raise DecodeError
@@ -48,10 +50,9 @@ def read_caffemodel(path: PathLike) -> Weights:
             keys = layer_keys(_text(layer.name) for layer in stored)
             blobs = {key: _decode_layer(key, layer) for key, layer in zip(keys, stored, strict=True)}
         except DecodeError:
-            refuse_stand_ins(content[:4096])
+            refuse_stand_ins(start)
             raise CaffeCompatError(
-                f"not a caffemodel, or one that is cut short or damaged ({len(content):,} bytes); "
-                "copy or download it again"
+                f"not a caffemodel, or one that is cut short or damaged ({size:,} bytes); copy or download it again"
             ) from None
     return Weights(blobs, str(path), {_text(layer.name): _text(layer.type) for layer in net.layer})
 

@@ -47,7 +47,8 @@ def convert_weights(weights: Path, output: Path, layout: str = "caffe", needs_mo
 
 def export_prototxt(source: ModelSource, output: Path, phase: str, shapes: Sequence[str], blobs: Sequence[str]) -> str:
     _protect(source, output)
-    net = shaped_net(read_source(source, download=False)[0], source, phase, shapes)[0]
+    definition, stored = read_source(source, download=False)
+    net = shaped_net(definition, source, phase, shapes, stored)[0]
     write_text(output, bvlc_text(net, blobs))
     return f"{output}: written for BVLC Caffe and OpenCV 4"
 
@@ -78,7 +79,7 @@ def net_to_export(
     """
     _protect(source, output, *([widen] if isinstance(widen, Path) else []))
     definition, stored = read_source(source)
-    net, fixed = shaped_net(definition, source, phase, shapes)
+    net, fixed = shaped_net(definition, source, phase, shapes, stored)
     initialise(net, source, stored, widen=read_weights(widen) if isinstance(widen, Path) else widen)
     return net, stored, fixed
 

@@ -82,7 +82,7 @@ def apply_weights(net: Net, weights: Weights, partial: bool = False, widen: bool
         else:
             theirs, ours = (" and ".join(show_shape(blob.shape) for blob in blobs) for blobs in (stored, layer.blobs))
             fit.mismatched[key] = f"{theirs} in the file, {ours} in the network"
-    absent = (key for key in layers if key not in weights.blobs)
+    absent = (key for key in layers if key not in weights.blobs and not is_spelt_out(layers[key]))
     fit.missing = [key for key in absent if any(blob not in copies for blob in parameters_of(layers[key]))]
     # A layer of another phase or stage of the same prototxt is no stranger.
     elsewhere = {spec.name for spec in net.definition.proto.layer} - {step.layer.spec.name for step in net.steps}
@@ -104,6 +104,11 @@ def misfit(net: Net, weights: Weights, fit: Fit) -> CaffeCompatError | None:
         f"{weights.origin} does not fit {net.definition.origin}: {'; '.join(fit.problems)}.{hint} "
         "To load what fits, use --partial (partial=True)"
     )
+
+
+def is_spelt_out(layer: Layer) -> bool:
+    """Whether the prototxt itself gives the weights, as FlowNet's do for the convolution that scales the flow."""
+    return bool(layer.spec.blobs or layer.spec.convolution_param.weight_filler.diag_val)
 
 
 def _same_shape(stored: Blob, blob: torch.Tensor) -> bool:

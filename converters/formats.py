@@ -14,6 +14,9 @@ CAFFE_SUFFIXES = (".caffemodel", ".h5")
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".pytorch")
 WEIGHT_SUFFIXES = (*CAFFE_SUFFIXES, ".safetensors", *CHECKPOINT_SUFFIXES)
 
+# The first byte of each field that a NetParameter may start with. Any other large file is refused unread.
+_CAFFEMODEL_STARTS = b"\x0a\x12\x1a\x20\x22\x28\x32\x38\x42\xa2"
+
 
 def read_weights(path: PathLike) -> Weights:
     """A caffemodel, its HDF5 form, safetensors or a PyTorch checkpoint, under Caffe's layer names."""
@@ -26,10 +29,10 @@ def read_weights(path: PathLike) -> Weights:
         return read_safetensors(path)
     if start.startswith((b"PK\3\4", b"\x80\2")):
         return read_checkpoint(path)
-    if suffix in WEIGHT_SUFFIXES[1:]:
+    if suffix in WEIGHT_SUFFIXES[1:] or start[:1] not in _CAFFEMODEL_STARTS:
         with located(path):
             refuse_stand_ins(start)
-            raise CaffeCompatError(f"not a {suffix} file, or a damaged one; copy or download it again")
+            raise CaffeCompatError("not a file of weights, or a damaged one; copy or download it again")
     return read_caffemodel(path)
 
 

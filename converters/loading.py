@@ -4,9 +4,10 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from caffe_compat.converters.fitting import Fit, apply_weights
+from caffe_compat.converters.fitting import Fit, apply_weights, is_spelt_out
 from caffe_compat.converters.formats import read_weights
 from caffe_compat.converters.plugins import load_plugins
+from caffe_compat.converters.sizing import sized_for
 from caffe_compat.converters.stored import Weights
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
@@ -59,7 +60,7 @@ def build_net(
 ) -> tuple[Net, Fit | None]:
     """The network, and how its weights fitted. If it `needs_weights`, it gets random ones only on request."""
     definition, weights = read_source(source)
-    net = Net(definition, phase, source.level, source.stages, input_shapes, fill=False)
+    net = _unfilled(definition, source, phase, input_shapes or {}, weights)
     return net, initialise(net, source, weights, needs_weights)
 
 
@@ -68,9 +69,12 @@ def initialise(
 ) -> Fit | None:
     """Set every blob of an unfilled network: from `weights`, and where that is allowed from its filler."""
     if weights is None:
-        if needs_weights and net.params and not source.random_weights:
+        if source.random_weights:
+            net.randomize(0)
+        elif needs_weights and not all(is_spelt_out(param.layer) for param in net.params):
             raise CaffeCompatError(f"{source.path}: give its weights with --weights, or ask for --random-weights")
-        net.fill(seed=0 if source.random_weights else None)
+        else:
+            net.fill()
         return None
     fit = apply_weights(net, weights, source.partial, widen)
     net.fill(fit.unset, seed=0)
@@ -80,7 +84,11 @@ def initialise(
 
 
 def shaped_net(
-    definition: Definition, source: ModelSource, phase: str | None, shapes: Iterable[str] = ()
+    definition: Definition,
+    source: ModelSource,
+    phase: str | None,
+    shapes: Iterable[str] = (),
+    weights: Weights | None = None,
 ) -> tuple[Net, list[str]]:
     """An unfilled network with its inputs as `--shape` gives them, and the names of those inputs.
 
@@ -99,11 +107,19 @@ def shaped_net(
         else:
             layers = active_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
             whole[name or next((top for layer in layers if not layer.bottom for top in layer.top), "")] = dims
-    net = Net(definition, phase, source.level, source.stages, whole, fill=False)
+    net = _unfilled(definition, source, phase, whole, weights)
     if size:
         sized = {name: [*shape[:2], *size] for name, shape in net.inputs.items() if len(shape) == 4}
         if not sized:
             raise CaffeCompatError(f"--shape: no input has a height and width; name one of {listing(net.inputs)}")
         whole = sized | whole
-        net = Net(definition, phase, source.level, source.stages, whole, fill=False)
+        net = _unfilled(definition, source, phase, whole, weights)
     return net, list(whole)
+
+
+def _unfilled(
+    definition: Definition, source: ModelSource, phase: str | None, given: InputShapes, weights: Weights | None
+) -> Net:
+    """The `weights` tell what a data layer leaves open, such as its number of channels."""
+    state = (phase, source.level, source.stages)
+    return sized_for(weights, lambda shapes: Net(definition, *state, {**shapes, **given}, fill=False))

@@ -31,7 +31,7 @@ class Summary:
 def summarise(source: ModelSource, phase: str | None = "test", shapes: Iterable[str] = ()) -> Summary:
     """Nothing is computed, and nothing is downloaded."""
     definition, weights = read_source(source, download=False)
-    net = shaped_net(definition, source, phase, shapes)[0]
+    net = shaped_net(definition, source, phase, shapes, weights)[0]
     fit = apply_weights(net, weights, partial=True) if weights else None
     notes = _weight_notes(net, fit) if fit else {}
     rows = [_row(step, notes.get(id(step), "")) for step in net.steps]

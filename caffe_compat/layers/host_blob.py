@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,16 @@ class Memory:
     def __init__(self) -> None:
         self._buffer: Array | None = None
         self._tensor: Tensor | None = None
+        # Writes the values, where a faster way to the outputs has passed this blob by.
+        self.catch_up: Callable[[], None] | None = None
 
     @property
     def is_watched(self) -> bool:
         return self._buffer is not None
 
     def array(self, shape: Shape) -> Array:
+        if self.catch_up:
+            self.catch_up()
         size = math.prod(shape)
         if self._buffer is None or self._buffer.size < size:
             self._buffer = np.zeros(size, np.float32)
@@ -42,6 +46,8 @@ class Memory:
 
     def read(self, shape: Shape, device: torch.device) -> Tensor:
         """The values now. Later writes to the array do not change the tensor."""
+        if self.catch_up:
+            self.catch_up()
         if self._tensor is not None and self._tensor.shape == shape:
             return self._tensor.to(device)
         if self._tensor is None and self._buffer is None:
@@ -49,7 +55,7 @@ class Memory:
         return torch.from_numpy(self.array(shape)).to(device, copy=True)
 
     def write(self, tensor: Tensor) -> None:
-        self._tensor = tensor.detach()
+        self._tensor, self.catch_up = tensor.detach(), None
         if self.is_watched:
             self.array(tuple(tensor.shape))
 

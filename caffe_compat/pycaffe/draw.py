@@ -64,13 +64,17 @@ def draw_net_to_file(caffe_net: Message, filename: PathLike, rankdir: str = "LR"
 def draw_model(source: ModelSource, output: Path, phase: str, direction: str, shapes: Iterable[str] = ()) -> None:
     """With each blob's shape if the network can be built; one that cannot is drawn all the same."""
     from caffe_compat.converters.loading import read_source, shaped_net
+    from caffe_compat.inference.engine import open_engine
 
     refuse_overwriting([output], filter(None, [source.path, source.weights]))
     _check_options(output.suffix[1:], direction)
-    definition = read_source(source, download=False)[0]
+    if source.is_onnx and not shapes:
+        write_bytes(output, render(open_engine(source, device="cpu").signature.net.layer, output.suffix[1:], direction))
+        return
+    definition, weights = read_source(source, download=False)
     layers = active_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
     try:
-        steps = shaped_net(definition, source, phase, shapes)[0].steps
+        steps = shaped_net(definition, source, phase, shapes, weights)[0].steps
     except CaffeCompatError as error:
         if shapes:
             raise
@@ -84,7 +88,7 @@ def draw_model(source: ModelSource, output: Path, phase: str, direction: str, sh
 def render(layers: Sequence[Message], kind: str, direction: str = "TB", shapes: Shapes | None = None) -> bytes:
     _check_options(kind, direction)
     if not layers:
-        raise CaffeCompatError("there are no layers to draw")
+        raise CaffeCompatError("there are no Caffe layers to draw")
     boxes = _boxes(layers, shapes or [()] * len(layers))
     return _dot(boxes, direction) if kind.lower() == "dot" else _picture(boxes, kind.lower(), direction)
 

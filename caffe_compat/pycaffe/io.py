@@ -90,7 +90,7 @@ def oversample(images: Iterable[Array], crop_dims: Sequence[int]) -> NDArray[np.
 class Transformer:
     """Prepares pictures for the inputs whose shapes it is given.
 
-    In order: resize, transpose, swap channels, multiply by the raw scale, subtract the mean, multiply by the input scale.
+    In order: resize, transpose, swap channels, apply the raw scale, subtract the mean, apply the input scale.
     """
 
     def __init__(self, inputs: Mapping[str, Sequence[int]]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,10 @@ from caffe_compat.files import PathLike
 from caffe_compat.layers.host_blob import Array, Blob, BlobVec
 from caffe_compat.layers.python import IN_PYCAFFE
 from caffe_compat.layers.python import UserLayer as Layer
+from caffe_compat.models import ModelSource
 from caffe_compat.pycaffe import TEST, TRAIN, process
 from caffe_compat.pycaffe.passes import Passes
+from caffe_compat.pycaffe.shortcut import Shortcut
 from caffe_compat.pycaffe.weight_blob import WeightBlob
 from caffe_compat.schema.definition import read_definition
 from caffe_compat.schema.state import net_state
@@ -84,7 +87,13 @@ class Net:
             module = caffe_compat.net.Net(definition, *state, feed.shapes, fill=stored is None)
         self._attach(Passes(module, feed))
         if stored:
-            module.fill(self._copy(stored).unset)
+            fit = self._copy(stored)
+            module.fill(fit.unset)
+            if weights is not None and phase == TEST and not fit.unset:
+                source = ModelSource(
+                    Path(network_file), Path(weights), definition.dialect, level, state[2], partial=True
+                )
+                self._shortcut = Shortcut(self.passes, source, self.outputs)
 
     @classmethod
     def around(cls, passes: Passes) -> "Net":
@@ -95,6 +104,7 @@ class Net:
 
     def _attach(self, passes: Passes) -> None:
         self.module, self.passes = passes.module, passes
+        self._shortcut: Shortcut | None = None
         self.blobs: OrderedDict[str, Blob] = OrderedDict(passes.blobs)
         self._layer_names = [node.name for node in passes.nodes]
         self._blob_names = list(self.blobs)
@@ -130,7 +140,7 @@ class Net:
     def backward(
         self, diffs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **outputs: Any
     ) -> dict[str, Array]:
-        """Pass gradients from `start` back to `end`. Gives those of the inputs, or the bottoms of `end`, and `diffs`."""
+        """Go from `start` back to `end`. Gives the gradients of the inputs, or of `end`'s bottoms, and `diffs`."""
         first, last = self._position(start, len(self.layers) - 1), self._position(end, 0)
         for name, values in self._checked(outputs, self.outputs, "outputs"):
             self.blobs[name].diff[...] = values
@@ -139,7 +149,14 @@ class Net:
         return {name: self.blobs[name].diff for name in (*wanted, *(diffs or ()))}
 
     def _forward(self, start: int, end: int) -> float:
+        if self._shortcut and (start, end) == (0, len(self.layers) - 1) and self._shortcut.forward():
+            return 0.0
+        self._settle()
         return self.passes.forward(start, end)
+
+    def _settle(self) -> None:
+        if self._shortcut:
+            self._shortcut.catch_up()
 
     def _backward(self, start: int, end: int) -> None:
         self.passes.backward(start, end)
@@ -170,13 +187,16 @@ class Net:
             blob.gradients.write(torch.zeros(blob.shape))
 
     def copy_from(self, weights_file: PathLike) -> None:
-        """As in Caffe, layers that only one side has are passed over, though with a warning; a wrong shape is an error."""
+        """As in Caffe, a wrong shape is an error, and layers that only one side has are skipped (with a warning)."""
         self._copy(read_weights(weights_file))
 
     load_hdf5 = copy_from
 
     def share_with(self, other: "Net") -> None:
         """Use the very weights of `other`'s layers of the same names."""
+        for net in (self, other):
+            net._settle()
+            net._shortcut = None
         for name in self.params.keys() & other.params.keys():
             ours, theirs = self.params[name], other.params[name]
             if [blob.shape for blob in ours] != [blob.shape for blob in theirs]:
@@ -195,6 +215,7 @@ class Net:
             write_hdf5(filename, weights_of(self.module))
 
     def _copy(self, stored: Weights) -> Fit:
+        self._settle()
         with self.passes.syncing_weights():
             fit = apply_weights(self.module, stored, partial=True)
         if fit.mismatched or (self.params and not fit.loaded):

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from caffe_compat.converters.fitting import parameters_of
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Source, as_tuple
+from caffe_compat.layers.base import Shape, Source, as_tuple
 from caffe_compat.layers.host_blob import Blob
 from caffe_compat.net import Net
 from caffe_compat.pycaffe import process
 from caffe_compat.pycaffe.weight_blob import WeightBlob
 from caffe_compat.pycaffe.wiring import Node, wire
-from caffe_compat.training.iteration import arithmetic
+from caffe_compat.training.iteration import arithmetic, channels_last
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ class Passes:
         self._records: dict[int, tuple[list[Tensor], tuple[Tensor, ...]]] = {}
         self._device = feed.device
         self._warned = False
+        # The inputs' shapes at the last `reshape`, if no layer has run since.
+        self.reshaped_for: list[Shape] | None = None
         for node in self.nodes:
             for index, name in enumerate(node.tops):
                 shape = node.step.top_shapes[index] if node.step else self.blobs[node.bottoms[0]].shape
@@ -97,13 +99,14 @@ class Passes:
             for name, shape in zip(node.tops, shapes, strict=True):
                 self.blobs[name].reshape(*shape)
             self._seed_losses(node)
+        self.reshaped_for = [self.blobs[name].shape for name in self.module.inputs]
 
     def forward(self, start: int, end: int) -> float:
         """Gives the loss of those layers."""
         if self._follows_mode and (device := process.current_device()) != self._device:
             self.module.to(device)
             self._device = device
-        loss, batch = 0.0, dict[str, Tensor]()
+        loss, batch, self.reshaped_for = 0.0, dict[str, Tensor](), None
         with self.syncing_weights(), arithmetic("exact", self._device):
             for position in range(start, end + 1):
                 node = self.nodes[position]
@@ -119,6 +122,11 @@ class Passes:
                 weighted = zip(node.tops, node.loss_weights, strict=True)
                 loss += sum(weight * float(self._values(name).sum()) for name, weight in weighted if weight)
         return loss
+
+    def recompute(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Every blob that a forward pass of `inputs` gives. The blobs stay as they are."""
+        with torch.no_grad():
+            return self.module.run(channels_last(inputs), self.module.shapes)
 
     def _forward_layer(self, position: int, node: Node) -> None:
         if node.step is None:

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.inference.engine.devices import torch_device
 from caffe_compat.layers.registry import LAYER_TYPES
-from caffe_compat.schema.messages import pb
-from caffe_compat.training.processes import training_device
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def overridden(device: str | None, dialect: str | None) -> Iterator[None]:
     """Meanwhile nets use this device and dialect. Whatever else is set meanwhile ends with the block."""
     before = dict(vars(settings))
     settings.forced_device, settings.dialect = (
-        None if device is None else training_device(pb.SolverParameter(), device),
+        None if device is None else torch.device(torch_device(device)),
         dialect,
     )
     try:

@@ -22,6 +22,8 @@ class WeightBlob(Blob):
     @property
     def data(self) -> Array:
         if self._array is None:
+            if self.values.catch_up:  # before the weights can change
+                self.values.catch_up()
             self._array = self.tensor.detach().cpu().contiguous().numpy()
         return self._array
 

@@ -30,8 +30,8 @@ EXTRAS = {"edges": ("THREE_EDGES", 3, 4), "flow": ("FLOW", 2, 0.05), "motion": (
 NARROW_WIDTHS = (16, 32, 64, 128)
 
 _STAGES_NOTE = (
-    "With no stage it takes RGB. The stage `edges`, `flow` or `motion` adds the edge maps of three neighbouring frames, "
-    "optical flow, or a motion-boundary map."
+    "With no stage it takes RGB. The stage `edges`, `flow` or `motion` adds the edge maps of three neighbouring "
+    "frames, optical flow, or a motion-boundary map."
 )
 _WITHOUT_EXTRAS = {"exclude": [{"stage": stage} for stage in EXTRAS]}
 

@@ -1,0 +1,95 @@
+"""Plain inference through the engine that `detect` uses, which is faster than going layer by layer."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffe_compat.converters.summary import operations
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.inference.engine import open_engine
+from caffe_compat.inference.engine.base import Engine
+from caffe_compat.layers.base import Layer
+from caffe_compat.models import ModelSource
+from caffe_compat.pycaffe import process
+from caffe_compat.pycaffe.passes import Passes
+
+logger = logging.getLogger(__name__)
+
+# Below this, converting a network takes longer than scripts would gain.
+LEAST_OPERATIONS = 200_000_000
+
+
+class Shortcut:
+    """Serves while a script only fills the inputs and reads the outputs of a network that is as its files say.
+
+    An inner blob is worked out when someone looks at it, and from then on the layers run one by one.
+    """
+
+    def __init__(self, passes: Passes, source: ModelSource, outputs: Sequence[str]) -> None:
+        self.passes, self.source, module = passes, source, passes.module
+        self.outputs = [name for name in outputs if name not in module.inputs]
+        ends = [passes.blobs[name].values for name in (*module.inputs, *outputs)]
+        self._inner = {name: blob for name, blob in passes.blobs.items() if blob.values not in ends}
+        self._state = self._fingerprint()
+        self._engine: Engine | None = None
+        self._inputs: dict[str, Tensor] | None = None
+        self._usable = (
+            sum(map(operations, module.steps)) >= LEAST_OPERATIONS
+            and not passes.feed.streams
+            and not any(node.has_backward or any(node.loss_weights) for node in passes.nodes)
+            and not any(step.bottoms and module.inputs.keys() & step.tops for step in module.steps)
+            and all(_is_repeatable(step.layer) for step in module.steps)
+        )
+
+    def forward(self) -> bool:
+        """Whether it could do the pass."""
+        passes = self.passes
+        watched = any(blob.values.is_watched for blob in self._inner.values())
+        self._usable &= not watched and not any(blob.is_watched for blob in passes.weights.values())
+        if not self._usable or process.current_device().type != "cpu" or self._fingerprint() != self._state:
+            return False
+        inputs = passes.given_inputs()
+        try:
+            self._engine = self._engine or open_engine(self.source, self.outputs, "cpu")
+            results = self._engine({name: inputs[name].numpy() for name in self._engine.signature.inputs})
+        except CaffeCompatError as error:  # the layers may still manage, or else they say what is wrong
+            logger.debug("Running layer by layer: %s", error)
+            self._usable = False
+            return False
+        if passes.reshaped_for != [tensor.shape for tensor in inputs.values()]:
+            passes.reshape()
+        for name in self.outputs:
+            passes.blobs[name].assign(torch.from_numpy(np.asarray(results[name], np.float32)))
+        self._inputs = inputs
+        for blob in (*self._inner.values(), *passes.weights.values()):
+            blob.values.catch_up = self.catch_up
+        return True
+
+    def catch_up(self) -> None:
+        """Give the inner blobs the values of the last pass."""
+        inputs, self._inputs = self._inputs, None
+        if inputs is not None:
+            for blob in (*self._inner.values(), *self.passes.weights.values()):
+                blob.values.catch_up = None
+            for name, tensor in self.passes.recompute(inputs).items():
+                if name in self._inner:
+                    self._inner[name].values.write(tensor.float())
+
+    def _fingerprint(self) -> object:
+        """Changes with the weights in memory and with the files, which the engine reads."""
+        files = [path.stat() if path and path.is_file() else None for path in (self.source.path, self.source.weights)]
+        marks = [status and (status.st_ino, status.st_size, status.st_mtime_ns) for status in files]
+        return marks, [(tensor._version, tensor.data_ptr()) for tensor in self.passes.weights]
+
+
+def _is_repeatable(layer: Layer) -> bool:
+    """Running it again must give the same values and change nothing."""
+    spec = layer.spec
+    ours = type(layer).__module__.startswith("caffe_compat.layers.") and spec.type not in ("Python", "DummyData")
+    remembers = type(layer).forget is not Layer.forget or (
+        spec.batch_norm_param.HasField("use_global_stats") and not spec.batch_norm_param.use_global_stats
+    )
+    return ours and not (layer.training or remembers or spec.dropout_param.sample_weights_test)
