@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
+from io import BytesIO
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from caffe_compat.data.lists import read_list
 from caffe_compat.data.samples import Array, Samples, register_samples
@@ -91,10 +93,6 @@ class DatabaseSamples(TransformedSamples):
 
 
 def _is_grey(content: bytes) -> bool:
-    from io import BytesIO
-
-    from PIL import Image
-
     try:
         return Image.open(BytesIO(content), formats=("JPEG", "PNG", "PPM", "BMP")).mode in ("1", "L", "I;16")
     except (OSError, ValueError, Image.DecompressionBombError):

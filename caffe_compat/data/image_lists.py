@@ -10,15 +10,19 @@ import numpy as np
 from caffe_compat.data.augment import Augmenter, Draw
 from caffe_compat.data.lists import ListLine, read_list
 from caffe_compat.data.samples import Array, register_samples, spread
+from caffe_compat.data.scenes import Annotation
 from caffe_compat.data.transform import TransformedSamples
+from caffe_compat.data.truth import read_annotations
 from caffe_compat.errors import CaffeCompatError, located
-from caffe_compat.media import MAX_PIXELS
-from caffe_compat.media.images import read_image, read_labels, read_map
+from caffe_compat.media import MAX_PIXELS, size_text
+from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image, read_labels, read_map
 from caffe_compat.schema.messages import Message
 from caffe_compat.threads import in_threads
 
-# This many samples are read in full before training. A fault in another is found when its turn comes.
-_CHECKED_SAMPLES = 1000
+# Before training, every file's header is read, and this many labels in full.
+_CHECKED_LABELS = 2000
+# The balanced loss skips every label but 0 and 1.
+_SKIPPED = np.uint8(2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,62 +98,95 @@ class ImageSamples(_ListedImages):
 class _ListedPairs(_ListedImages):
     """Each line is a picture and a label map of its size."""
 
+    all_zero = "every label is 0 throughout, so there is nothing to learn; check the label files"
+
+    def __init__(self, layer: Message, net: Message) -> None:
+        super().__init__(layer, net)
+        losses = [each for each in net.layer if each.type.endswith("Loss") and {*each.bottom} & {*layer.top[1:]}]
+        declared = [each.loss_param.ignore_label for each in losses if each.loss_param.HasField("ignore_label")]
+        self.ignored: int | None = declared[0] if declared else None
+        self.can_skip = bool(declared) or all(each.type == "WeightedSigmoidCrossEntropyLoss" for each in losses)
+
+    def _unlabelled(self, mask: Array) -> Array:
+        if not self.can_skip and mask.any():
+            raise CaffeCompatError("augment_param leaves pixels without a label; give the loss an ignore_label")
+        return mask
+
     def _read_label(self, path: Path) -> Array:
         raise NotImplementedError
 
     def _augmented(self, label: Array, draw: Draw) -> Array:
         raise NotImplementedError
 
-    def _pair(self, index: int) -> tuple[Array, Array]:
-        entry = self.entries[index]
-        picture = self._read(entry)
+    def _label(self, entry: _Entry) -> Array:
         with located(entry.line.where):
-            label = self._read_label(Path(str(entry.label)))
-            if label.shape != picture.shape[:2] and not all(self.size):
-                sizes = [f"{array.shape[1]}x{array.shape[0]}" for array in (picture, label)]
-                raise CaffeCompatError(
-                    f"sizes differ: {entry.image} is {sizes[0]}, but its label {entry.label} is {sizes[1]}; "
-                    "save the label at the picture's size"
-                )
+            return self._read_label(Path(str(entry.label)))
+
+    def _pair(self, entry: _Entry) -> tuple[Array, Array]:
+        picture, label = self._read(entry), self._label(entry)
+        if label.shape != picture.shape[:2] and not all(self.size):
+            raise CaffeCompatError(
+                f"{entry.line.where}: sizes differ: {entry.image} is {size_text(picture)}, but its label "
+                f"{entry.label} is {size_text(label)}; save the label at the picture's size"
+            )
         return self._resized(picture), self._resized(label, cv2.INTER_NEAREST)
 
     def sample(self, index: int, rng: np.random.Generator) -> Sequence[Array]:
-        picture, label = self._pair(index)
+        picture, label = self._pair(self.entries[index])
         if self.augmenter:
             draw = self.augmenter.draw(rng, picture.shape)
             picture, label = draw.picture(picture), self._augmented(label, draw)
         picture, cut = self.transformed(picture.transpose(2, 0, 1), rng, index)
         return picture, cut(label[None])
 
-    def _any_label(self, indices: Sequence[int]) -> list[bool]:
-        return list(in_threads(lambda index: bool(self._pair(index)[1].any()), indices))
+    def _check_headers(self, entry: _Entry) -> None:
+        label = Path(str(entry.label))
+        with located(entry.line.where):
+            size = image_size(entry.image)
+            agree = label.suffix.lower() not in IMAGE_SUFFIXES or image_size(label) == size
+        if not agree:
+            self._pair(entry)  # the picture may be stored on its side
 
     def check(self) -> None:
-        marked = self._any_label(spread(len(self), _CHECKED_SAMPLES))
-        if not any(marked) and (len(marked) == len(self) or not any(self._any_label(range(len(self))))):
+        for entry in self.entries:
+            self._check_headers(entry)
+        some = (self.entries[index] for index in spread(len(self), _CHECKED_LABELS))
+        marked = list(in_threads(self._is_marked, some))
+        if not any(marked) and (len(marked) == len(self) or not any(in_threads(self._is_marked, self.entries))):
             raise CaffeCompatError(f"{self.settings.source}: {self.all_zero}")
 
-    all_zero = "every label is 0 throughout, so there is nothing to learn; check the label files"
+    def _is_marked(self, entry: _Entry) -> bool:
+        return bool(self._label(entry).any())
 
 
 @register_samples("ImageLabelmapData")
 class BoundarySamples(_ListedPairs):
-    """A label is its grey value over 255, rounded."""
+    """A label is its grey value over 255, rounded. In a BSDS .mat file that value is the share of the annotators."""
 
     all_zero = "no label has a positive pixel, so the loss would be 0. Boundaries must be white (128 or more) on black"
 
+    def __init__(self, layer: Message, net: Message) -> None:
+        super().__init__(layer, net)
+        # RCF's loss leaves out the pixels that only a minority marked.
+        self.skips_weak = any(each.loss_param.HasField("negative_weight") for each in net.layer)
+
     def _read_label(self, path: Path) -> Array:
-        values = read_map(path)
+        values = read_annotations([Annotation(path)]).mean(0) if path.suffix.lower() == ".mat" else read_map(path)
         if 0 < values.max() < 1.5 / 255:
             raise CaffeCompatError(
                 f"{path} holds labels 0 and 1, but this layer reads 0 and 255, so the loss would be 0; "
                 "multiply the labels by 255"
             )
-        return np.asarray(values >= 0.5, np.uint8)
+        label = np.asarray(values >= 0.5, np.uint8)
+        return np.where((values > 0) & (values < 0.5), _SKIPPED, label) if self.skips_weak else label
+
+    def _is_marked(self, entry: _Entry) -> bool:
+        return bool((self._label(entry) == 1).any())
 
     def _augmented(self, label: Array, draw: Draw) -> Array:
-        # The balanced loss skips every label but 0 and 1.
-        return np.where(draw.classes(np.zeros_like(label), 1), np.uint8(255), draw.lines(label))
+        lines = draw.lines((label == 1).view(np.uint8))
+        skipped = self._unlabelled(draw.classes((label == _SKIPPED).view(np.uint8), 1) > lines)
+        return np.where(skipped, _SKIPPED if self.ignored is None else self.ignored, lines).astype(np.float32)
 
 
 @register_samples("DenseImageData")
@@ -165,8 +202,6 @@ class ClassMapSamples(_ListedPairs):
         self.mirror |= self.settings.mirror
         if self.settings.crop_height or self.settings.crop_width:
             self.crop, self.crops_at_random = (self.settings.crop_height, self.settings.crop_width), True
-        losses = (each.loss_param for each in net.layer if set(each.bottom) & set(layer.top[1:]))
-        self.ignored = next((loss.ignore_label for loss in losses if loss.HasField("ignore_label")), None)
 
     def _read_label(self, path: Path) -> Array:
         labels = read_labels(path)
@@ -175,7 +210,5 @@ class ClassMapSamples(_ListedPairs):
         return labels.astype(np.float32)
 
     def _augmented(self, label: Array, draw: Draw) -> Array:
-        label = draw.classes(label, np.nan if self.ignored is None else self.ignored)
-        if np.isnan(label).any():
-            raise CaffeCompatError("augment_param leaves pixels without a label; give the loss an ignore_label")
-        return label
+        label = draw.classes(label, np.nan)
+        return np.where(self._unlabelled(np.isnan(label)), np.float32(self.ignored or 0), label)

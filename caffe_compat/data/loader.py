@@ -4,7 +4,9 @@ import gc
 import math
 import os
 import shutil
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -202,7 +204,7 @@ class Feed:
             num_workers=workers,
             collate_fn=_unchanged,
             pin_memory=self.device.type == "cuda",
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_leave_signals_to_parent,
             multiprocessing_context="fork",
             generator=torch.Generator(),
             prefetch_factor=_BATCHES_AHEAD,
@@ -221,6 +223,15 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C is for the trainer, which finishes its step and writes a snapshot. Workers end when it does."""
-    os.setpgrp()
+def _leave_signals_to_parent(worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach every process, but the trainer needs its workers to finish its step."""
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=obey_parent, daemon=True).start()

@@ -22,10 +22,12 @@ def require_loss(net: Net) -> None:
 
 
 def require_data(fed: FedNet) -> None:
-    if unfed := [name for name in fed.net.inputs_for(fed.net.outputs) if name not in fed.feed.shapes]:
+    net = fed.net
+    unfed = [name for name in net.inputs_for(net.outputs) if name not in fed.feed.shapes]
+    for step in (step for step in net.steps if unfed and unfed[0] in step.tops):
         raise CaffeCompatError(
-            f"{fed.net.definition.origin}: no data layer supplies {listing(map(repr, unfed))}; "
-            "replace the Input layer with one, such as ImageData, HDF5Data or SceneData"
+            f"{net.definition.origin}: {describe(step.layer.spec)}: no data is read for {listing(map(repr, unfed))}; "
+            "use a Data, HDF5Data, ImageData, ImageLabelmapData, DenseImageData or SceneData layer"
         )
 
 

@@ -21,13 +21,14 @@ Batches = Sequence[Mapping[str, Tensor]]
 EAGER_ITERATIONS = 2
 _MAX_GRAPHS = 4
 _MAX_SHAPES = 1000
+_NEED_PYTHON = ("Python", "DummyData", "LSTM", "RNN")
 
 
 def can_replay(net: Net) -> bool:
     """A replay skips all Python, which only our own layers are known not to need."""
     layers = [step.layer for step in net.steps]
     ours = all(type(layer).__module__.startswith("caffe_compat.layers.") for layer in layers)
-    return ours and not any(layer.spec.type in ("Python", "DummyData", "HDF5Output") for layer in layers)
+    return ours and not (net.definition.proto.debug_info or any(layer.spec.type in _NEED_PYTHON for layer in layers))
 
 
 @dataclass

@@ -15,6 +15,7 @@ from caffe_compat.net import Net
 from caffe_compat.schema.definition import Definition, define, read_definition
 from caffe_compat.schema.messages import Message, copied, describe, pb
 from caffe_compat.schema.state import active_layers
+from caffe_compat.training.cpu_convolution import speed_up_convolutions
 from caffe_compat.training.settings import Settings, assign
 
 
@@ -60,6 +61,7 @@ def definitions(settings: Settings, weight_types: Collection[str] = ()) -> list[
         states = [solver.train_state, *(solver.test_state or [pb.NetState()] * len(tests))]
         phases = [pb.TRAIN, *[pb.TEST] * len(tests)]
         found = [_in_state(*each) for each in zip((train, *tests), phases, states, strict=True)]
+        found[0].proto.debug_info |= solver.debug_info
         apply_changes(found, solver.set)
         _move_data(found, settings)
         _freeze_behaviour(found, solver.freeze)
@@ -98,25 +100,25 @@ def data_layers(net: Definition) -> list[Message]:
     return [layer for layer in candidates if active_layers(pb.NetParameter(layer=[layer]), net.proto.state)]
 
 
-def _source(layer: Message) -> str:
+def source_of(layer: Message) -> str:
     return str(getattr(data_settings(layer), "source", ""))
 
 
 def relocate(layers: Sequence[Message], place: str) -> None:
     if not layers:
         raise CaffeCompatError(f"the network has no data layer that could read {place}")
-    sources = {_source(layer) for layer in layers}
+    sources = {source_of(layer) for layer in layers}
     for layer in layers:
         move_data(layer, place)
-    if len({_source(layer) for layer in layers}) < len(sources):
+    if len({source_of(layer) for layer in layers}) < len(sources):
         raise CaffeCompatError(f"the data layers read {listing(sorted(sources))}; change each with --set")
 
 
 def _move_data(nets: Sequence[Definition], settings: Settings) -> None:
     training, testing = data_layers(nets[0]), [layer for net in nets[1:] for layer in data_layers(net)]
     if settings.data:
-        shared = {_source(layer) for layer in training}
-        for layers in [training, *([layer] for layer in testing if _source(layer) in shared)]:
+        shared = {source_of(layer) for layer in training}
+        for layers in [training, *([layer] for layer in testing if source_of(layer) in shared)]:
             relocate(layers, settings.data)
     if settings.test_data:
         relocate(testing, settings.test_data)
@@ -169,6 +171,8 @@ def build(definition: Definition, feed: Feed) -> FedNet:
 
 def move(net: Net, device: torch.device) -> None:
     net.to(device)
+    if device.type == "cpu":
+        speed_up_convolutions(net)
     for param in net.params if device.type == "cuda" else ():
         if param.tensor.ndim == 4:  # cuDNN's fast kernels would otherwise reorder them at every step
             param.tensor.data = param.tensor.data.contiguous(memory_format=torch.channels_last)

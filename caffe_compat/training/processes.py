@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.inference.engine.devices import thread_count, torch_device
 from caffe_compat.schema.messages import Message
-from caffe_compat.threads import core_count
 
 logger = logging.getLogger(__name__)
 
@@ -65,17 +64,15 @@ def leave_team() -> None:
 
 def training_device(solver: Message, asked: str | None) -> torch.device:
     """What was asked for, or else what `solver_mode` says, as far as this machine allows."""
-    if asked is None and (solver.solver_mode == solver.CPU or not torch.cuda.is_available()):
-        if solver.HasField("solver_mode") and solver.solver_mode == solver.GPU:
-            logger.info("solver_mode is GPU, but there is none; using the CPU")
+    if asked is None and solver.solver_mode == solver.CPU:
         asked = "cpu"
-    elif asked in (None, "cuda"):
-        asked = f"cuda:{os.environ.get('LOCAL_RANK', 0) if team_size() > 1 else solver.device_id}"
-    if asked not in ("cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
-        raise CaffeCompatError(f"there is no device {asked!r}; torch finds {torch.cuda.device_count()} GPU(s) here")
-    device = torch.device(asked)
+    elif asked is None and solver.device_id and team_size() == 1 and torch.cuda.is_available():
+        asked = f"cuda:{solver.device_id}"
+    device = torch.device(torch_device(asked))
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif asked is None and solver.HasField("solver_mode"):
+        logger.info("solver_mode is GPU, but there is none; using the CPU")
     return device
 
 
@@ -83,5 +80,5 @@ def worker_count(solver: Message, device: torch.device) -> int:
     """A GPU leaves the cores free for reading. On a CPU the network needs them, and is slow enough for few."""
     if solver.HasField("workers"):
         return int(solver.workers)
-    cores = core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = thread_count()
     return max(min(cores - 1, 12) if device.type == "cuda" else min(cores // 4, 4), 1)

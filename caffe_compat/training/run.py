@@ -10,7 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
-from caffe_compat.converters.formats import write_weights
+import torch
+
+from caffe_compat.converters.formats import read_weights, write_weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, refuse_overwriting
 from caffe_compat.schema.messages import copied
@@ -22,7 +24,7 @@ from caffe_compat.training.processes import leave_team, team_size
 from caffe_compat.training.settings import Settings, read_settings
 from caffe_compat.training.snapshots import latest_state, read_state, snapshot_iteration
 from caffe_compat.training.solver import Solver
-from caffe_compat.training.start import weight_files
+from caffe_compat.training.start import layer_types, weight_files
 from caffe_compat.training.statistics import uses_batch_statistics
 
 logger = logging.getLogger(__name__)
@@ -55,12 +57,19 @@ def train(
             if stage.stage:
                 logger.info("Stage %d of %d: %s", number + 1, len(stages), stage.stage)
             if state or number:
-                stage = replace(stage, proto=copied(stage.proto))
-                stage.proto.weights[:] = [] if state else [str(_result_path(stages[number - 1])), *stage.proto.weights]
+                stage = _continued(stage, stages[0], None if state else _result_path(stages[number - 1]))
             last = number == len(stages) - 1
             _train_stage(Solver(stage), state, result if last else _result_path(stage), last, watch)
     leave_team()
     return result
+
+
+def _continued(stage: Settings, first: Settings, previous: Path | None) -> Settings:
+    """The settings to go on with, from the `previous` stage's result or else from a snapshot."""
+    files = [path for _, path in weight_files(first.proto.weights, first.origin) if path.is_file()]
+    proto = copied(stage.proto)
+    proto.weights[:] = [str(previous), *proto.weights] if previous else []
+    return replace(stage, proto=proto, weight_types=layer_types(map(read_weights, files)))
 
 
 def _result_path(settings: Settings) -> Path:
@@ -104,6 +113,10 @@ def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: 
             folded = last and any(each.spec.type == "BN" and uses_batch_statistics(each) for each in solver.net.layers)
             logger.info("Wrote %s%s", result, ", for BN layers with bn_mode: INFERENCE" * folded)
         solver.team.from_leader(None)  # the next stage reads it
+    except torch.OutOfMemoryError as error:
+        raise CaffeCompatError(
+            f"{solver.device} is out of memory; lower batch_size and raise iter_size, crop, or use --precision fast"
+        ) from error
     finally:
         solver.close()
 
@@ -112,9 +125,9 @@ def _descend(solver: Solver, watch: Watch | None) -> None:
     param, net = solver.param, solver.net
     if not (param.HasField("max_iter") or param.max_seconds):
         raise CaffeCompatError(f"{solver.settings.origin}: say how long to train, with max_iter or max_seconds")
-    require_loss(net)
     learned = sum(each.tensor.numel() for each in net.params if each.lr_mult)
     if param.max_iter or param.max_seconds:
+        require_loss(net)
         if not learned or not param.base_lr:
             cause = "base_lr is 0" if learned else "every layer is frozen or has lr_mult 0"
             raise CaffeCompatError(f"{solver.settings.origin}: {cause}, so nothing would be learned")
@@ -126,6 +139,8 @@ def _descend(solver: Solver, watch: Watch | None) -> None:
         "Training %s weights with %s on %s, in %s precision", f"{learned:,}", param.type, where, param.precision
     )
     if solver.team.leads:
+        sources = [nets.source_of(stream.samples.layer) for stream in solver.feed.streams]
+        refuse_overwriting([f"{solver.settings.prefix}.csv"], filter(None, sources))
         solver.journal.open(solver.settings.prefix, solver.iter)
     try:
         with _stopping_on_signals(solver), watch(solver) if watch and solver.team.leads else nullcontext():
@@ -141,7 +156,13 @@ def _descend(solver: Solver, watch: Watch | None) -> None:
 
 @contextmanager
 def _stopping_on_signals(solver: Solver) -> Iterator[None]:
-    """Ctrl-C or SIGTERM ends the run after this iteration, with a snapshot. A second Ctrl-C ends it at once."""
+    """Ctrl-C or SIGTERM ends the run after this iteration, with a snapshot. A second Ctrl-C ends it at once.
+
+    SIGHUP only asks for a snapshot, as in Caffe.
+    """
+
+    def hang_up(number: int, frame: FrameType | None) -> None:
+        solver.snapshot_requested = True
 
     def stop(number: int, frame: FrameType | None) -> None:
         # Under torchrun one Ctrl-C can arrive twice.
@@ -149,8 +170,11 @@ def _stopping_on_signals(solver: Solver) -> Iterator[None]:
             raise KeyboardInterrupt
         solver.stop_requested = True
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, stop) for number in numbers}
+    handlers = {signal.SIGINT: stop, signal.SIGTERM: stop}
+    if hasattr(signal, "SIGHUP"):
+        handlers[signal.SIGHUP] = hang_up
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items() if in_main}
     try:
         yield
     finally:

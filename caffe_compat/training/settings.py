@@ -46,6 +46,8 @@ class Settings:
     partial: bool = False
     # Let the first convolution gain input channels, with filters from this file or, if it is empty, zeros.
     widen: str | None = None
+    # The layer types in the weights that the whole run began with, which can decide the dialect.
+    weight_types: frozenset[str] = frozenset()
     # A curriculum's stage: its name, and what it changes in the data layers.
     stage: str = ""
     stage_data: str = ""

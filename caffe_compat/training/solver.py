@@ -29,7 +29,7 @@ from caffe_compat.training.journal import Journal, Record
 from caffe_compat.training.processes import join_team, training_device, worker_count
 from caffe_compat.training.settings import Settings, checked, read_settings
 from caffe_compat.training.snapshots import State, read_state, snapshot_paths, weights_beside, write_state
-from caffe_compat.training.start import fill_frozen_upsampling, load_start, read_start
+from caffe_compat.training.start import fill_frozen_upsampling, layer_types, load_start, read_start
 from caffe_compat.training.statistics import measured_blobs
 from caffe_compat.training.testing import Scores, score
 
@@ -59,13 +59,11 @@ class Solver:
         self.inputs: dict[str, Tensor] = {}
         self.keep: tuple[str, ...] = ()
         self.blobs: dict[str, Tensor] = {}
-        self.stop_requested = False
+        self.stop_requested = self.snapshot_requested = self.stopped = False
         self.last_snapshot: Path | None = None
 
         self._start = read_start(param.weights, settings.origin)
-        self._definitions = nets.definitions(
-            self.settings, {kind for each in self._start for kind in each.types.values()}
-        )
+        self._definitions = nets.definitions(self.settings, settings.weight_types | layer_types(self._start))
         self.feed = self._feed(0, worker_count(param, self.device))
         if param.median_frequency_weights:
             weight_classes(self._definitions, self.feed)
@@ -83,7 +81,6 @@ class Solver:
         self._last_look = time.monotonic()
         self._prepared = False
         self._iterations_here = 0
-        self.stopped = False
         self.feed.seek(self.team.rank, self.team.size)
 
     def _feed(self, number: int, workers: int) -> Feed:
@@ -134,7 +131,7 @@ class Solver:
         fill_frozen_upsampling(self.net)
         check_data(self.fed)
         for index in self._scheduled_tests if self.team.leads else ():
-            self.test_net(index)
+            check_data(self.test_net(index))
         if self.param.lr_policy == "plateau":
             require_loss(self.test_net(0).net)
         self._prepared = True
@@ -165,8 +162,9 @@ class Solver:
                 if due and (self.iter or param.test_initialization):
                     self.test_all()
                 self._iterate()
-                self._keep_time(time.monotonic() - began)
-                if param.snapshot and self.iter % param.snapshot == 0:
+                asked = self._agree(time.monotonic() - began)
+                if asked or (param.snapshot and self.iter % param.snapshot == 0):
+                    self.snapshot_requested = False
                     self.snapshot()
         self._look_at_losses()
 
@@ -200,19 +198,21 @@ class Solver:
         self._iterations_here += 1
         if self.param.average_share and self.progress > 1 - self.param.average_share:
             self._add_to_average()
-        overdue = (
-            time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS or len(self._unseen) >= _MOST_UNSEEN_LOSSES
-        )
+        elif self._average:  # the run was resumed with a later end
+            self._average, self.run.averaged = [], 0
         # Several processes must all look at the same iterations.
-        if overdue or self.device.type == "cpu" or self.team.size > 1:
+        most_unseen = 1 if self.device.type == "cpu" or self.team.size > 1 else _MOST_UNSEEN_LOSSES
+        if len(self._unseen) >= most_unseen or time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
             self._look_at_losses()
 
-    def _keep_time(self, elapsed: float) -> None:
-        """The first iterations are left out: they start workers and libraries, and would eat a short run's warm-up."""
+    def _agree(self, elapsed: float) -> bool:
+        """Settle with the other processes what time it is, whether to stop, and whether a snapshot was asked for."""
+        # The first iterations start workers and libraries. On the clock, they would eat a short run's warm-up.
         settled = self._iterations_here > (EAGER_ITERATIONS + 1 if self.replayer else 1)
-        elapsed, stopping = self.team.largest(elapsed * settled, self.stop_requested)
+        elapsed, stop, snapshot = self.team.largest(elapsed * settled, self.stop_requested, self.snapshot_requested)
         self.run.seconds += elapsed
-        self.stopped = bool(stopping)
+        self.stopped = bool(stop)
+        return bool(snapshot)
 
     @torch.no_grad()
     def _add_to_average(self) -> None:
@@ -230,13 +230,14 @@ class Solver:
         self._last_look = time.monotonic()
         for (record, _), (loss, *outputs) in zip(unseen, rows, strict=True):
             if not math.isfinite(loss):
-                raise self._diverged(f"the loss is {loss} at iteration {record.iteration}".replace("nan", "NaN"))
+                value = "NaN" if math.isnan(loss) else "infinite, about to be NaN,"
+                raise self._diverged(f"the loss is {value} at iteration {record.iteration}", record.iteration == 0)
             self.journal.trained(record, loss, outputs)
 
-    def _diverged(self, symptom: str) -> CaffeCompatError:
+    def _diverged(self, symptom: str, at_start: bool = False) -> CaffeCompatError:
         kept = f"The last good snapshot is {self.last_snapshot}" if self.last_snapshot else "No snapshot was written"
         cure = "Lower base_lr, or set clip_gradients or warmup_iter"
-        if self.iter <= 1:
+        if at_start:
             cure = "Look for NaN or huge values in the data, a missing mean or scale, or fillers that are too wide"
         return CaffeCompatError(f"{self.settings.origin}: {symptom}. {cure}. {kept}")
 
@@ -332,7 +333,9 @@ class Solver:
             torch._foreach_copy_(self.iteration.updater.weights, self._average)
         weights = weights_of(self.net)
         weights.blobs = {key: [blob.copy() for blob in blobs] for key, blobs in weights.blobs.items()}
-        types = ["BatchNorm"] * bool(self._average) + ["BN"] * for_inference
+        types = ["BN"] if for_inference else []
+        if self._average or self.param.HasField("statistics_iter"):
+            types.append("BatchNorm")
         precision = self.param.precision
         with arithmetic(precision, self.device), lower_precision(precision, self.device), self._own_random_state():
             self.iteration.generator.manual_seed(self._seed(2))

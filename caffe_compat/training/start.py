@@ -36,6 +36,10 @@ def read_start(entries: Iterable[str], named_in: PathLike) -> list[Weights]:
     return [read_weights(path).prefixed(prefix) for prefix, path in weight_files(entries, named_in)]
 
 
+def layer_types(files: Iterable[Weights]) -> frozenset[str]:
+    return frozenset(kind for weights in files for kind in weights.types.values())
+
+
 def load_start(net: Net, files: Sequence[Weights], partial: bool = False, widen: str | None = None) -> None:
     """Copy in the layers that each file has, later files over earlier ones. The other layers are left as they are.
 
