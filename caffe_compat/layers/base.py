@@ -207,6 +207,11 @@ def refuse_fields(settings: Message, *names: str) -> None:
             raise CaffeCompatError(f"{field.name} is not supported in this layer")
 
 
+def plus_tiny(x: Tensor, eps: float) -> Tensor:
+    """x + eps. torch.onnx's optimiser takes a constant below 1e-8 for zero, so an export adds it at a larger scale."""
+    return (x * 2.0**20 + eps * 2.0**20) / 2.0**20 if torch.compiler.is_exporting() and 0 < eps < 1e-7 else x + eps
+
+
 def can_inspect(blob: Tensor) -> bool:
     """Whether values may be read for a check: not while tracing, and not on a GPU, which it would stall."""
     return blob.device.type == "cpu" and not torch.compiler.is_compiling()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, constant_fillers, four_axes, require_channels
+from caffe_compat.layers.base import Layer, Shape, constant_fillers, four_axes, plus_tiny, require_channels
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.layers.scaling import Scale
 from caffe_compat.schema.messages import Message, enum_name
@@ -17,7 +17,7 @@ def by_batch(x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float) 
         axes, per_channel = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
         mean = x.mean(axes, keepdim=True)
         variance = (x - mean).square().mean(axes, keepdim=True)
-        y = (x - mean) / (variance + eps).sqrt()
+        y = (x - mean) / plus_tiny(variance, eps).sqrt()
         y = y if scale is None else y * scale.reshape(per_channel)
         y = y if shift is None else y + shift.reshape(per_channel)
         return y, mean.detach().flatten(), variance.detach().flatten()

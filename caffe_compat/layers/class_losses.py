@@ -71,9 +71,13 @@ class SoftmaxWithLoss(ClassLoss):
         refuse_fields(settings, "negative_weight")
         self.axis = canonical_axis(self.spec.softmax_param.axis, len(bottoms[0]))
         weights = torch.tensor(settings.class_weighting) if settings.weight_by_label_freqs else None
-        if weights is not None and len(weights) != bottoms[0][self.axis]:
-            raise CaffeCompatError(f"class_weighting has {len(weights)} values for {bottoms[0][self.axis]} classes")
         self.register_buffer("class_weights", weights, persistent=False)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        classes = bottoms[0][self.axis]
+        if self.class_weights is not None and len(self.class_weights) != classes:
+            raise CaffeCompatError(f"class_weighting has {len(self.class_weights)} values for {classes} classes")
+        return super().top_shapes(*bottoms)
 
     def forward(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         rows, labels, valid = as_rows(scores, labels, self.axis, self.ignored)
@@ -97,10 +101,13 @@ class InfogainLoss(ClassLoss):
         if len(bottoms) == 2 and not settings.source:
             raise CaffeCompatError("needs its matrix as a third bottom, or as the file `source`")
         matrix = read_blob(settings.source).flatten() if len(bottoms) == 2 else None
-        count, classes = math.prod(bottoms[2]) if matrix is None else len(matrix), bottoms[0][self.axis]
+        self.register_buffer("matrix", matrix, persistent=False)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        count, classes = math.prod(bottoms[2]) if self.matrix is None else len(self.matrix), bottoms[0][self.axis]
         if count != classes**2:
             raise CaffeCompatError(f"the matrix has {count} values, but {classes} classes need {classes**2}")
-        self.register_buffer("matrix", matrix, persistent=False)
+        return super().top_shapes(*bottoms)
 
     def logarithms(self, rows: Tensor) -> Tensor:
         return _floored(rows.log_softmax(1), math.log(LEAST_PROBABILITY))
@@ -165,10 +172,10 @@ class Accuracy(Layer):
         require_positive(settings, "top_k")
         self.axis, self.count = canonical_axis(settings.axis, len(bottoms[0])), settings.top_k
         self.ignored: int | None = settings.ignore_label if settings.HasField("ignore_label") else None
-        if self.count > bottoms[0][self.axis]:
-            raise CaffeCompatError(f"top_k is {self.count}, but there are only {bottoms[0][self.axis]} classes")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        if self.count > bottoms[0][self.axis]:
+            raise CaffeCompatError(f"top_k is {self.count}, but there are only {bottoms[0][self.axis]} classes")
         require_labels(*bottoms, axis=self.axis)
         return [(), (bottoms[0][self.axis],)][: len(self.spec.top)]
 

@@ -100,8 +100,11 @@ class ContrastiveLoss(Loss):
         self.refuse_loss_param()
         settings = self.spec.contrastive_loss_param
         self.margin, self.legacy = settings.margin, settings.legacy_version
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if math.prod(bottoms[2]) != bottoms[0][0]:
             raise CaffeCompatError(f"the third bottom needs one value for each pair, not {show_shape(bottoms[2])}")
+        return super().top_shapes(*bottoms)
 
     def forward(self, a: Tensor, b: Tensor, similar: Tensor) -> Tensor:
         difference = torch.sub(*self.paired(a, b)).reshape(a.shape[0], -1)

@@ -11,6 +11,7 @@ from caffe_compat.layers.base import (
     Shape,
     canonical_axis,
     four_axes,
+    plus_tiny,
     require_channels,
     require_pictures,
 )
@@ -57,7 +58,7 @@ class _Standardize(torch.autograd.Function):
 
     @staticmethod
     def forward(context: torch.autograd.function.FunctionCtx, centred: Tensor, eps: float) -> Tensor:
-        divisor = centred.square().mean(-1, keepdim=True).sqrt() + eps
+        divisor = plus_tiny(centred.square().mean(-1, keepdim=True).sqrt(), eps)
         y = centred / divisor
         context.save_for_backward(y, divisor)
         return y
@@ -107,5 +108,5 @@ class Normalize(Layer):
         return [bottoms[0]]
 
     def forward(self, x: Tensor) -> Tensor:
-        length = (x.float().square().sum(self.axes, keepdim=True) + self.eps).sqrt()
+        length = plus_tiny(x.float().square().sum(self.axes, keepdim=True), self.eps).sqrt()
         return (x / length * self.blobs[0].reshape(-1, *[1] * (x.ndim - 2))).to(x.dtype)

@@ -15,7 +15,7 @@ from caffe_compat.layers.registry import register_layer
 
 def lstm_step(cell: Tensor, gates: Tensor, continues: Tensor) -> tuple[Tensor, Tensor]:
     """The next cell and hidden state, from the inputs to the input, forget, output and cell gates."""
-    remember, keep, show, news = gates.chunk(4, -1)
+    remember, keep, show, news = gates.reshape(*cell.shape[:-1], 4, -1).unbind(-2)
     cell = continues * keep.sigmoid() * cell + remember.sigmoid() * news.tanh()
     return cell, show.sigmoid() * cell.tanh()
 
@@ -27,7 +27,7 @@ class LSTMUnit(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         cell = bottoms[0]
-        if len(cell) != 3 or bottoms[1:] != ((1, cell[1], 4 * cell[2]), (1, cell[1])):
+        if len(cell) != 3 or bottoms != ((1, *cell[1:]), (1, cell[1], 4 * cell[2]), (1, cell[1])):
             raise CaffeCompatError(f"needs 1xNxD, 1xNx4D and 1xN, not {', '.join(map(show_shape, bottoms))}")
         return [cell, cell]
 

@@ -42,6 +42,13 @@ def test_fork_layer(name, tmp_path):
         exported.assert_like_torch({blob: x.abs() if name == "stochastic" else x for blob, x in noises(grown).items()})
 
 
+def test_a_tiny_eps_survives_the_export(tmp_path):
+    text = layer("Normalize", "x", "unit") + layer("MVN", "x", "standard") + layer("BN", "x", "normal")
+    exported = Exported(build(text, x=(2, 3, 4, 5)), tmp_path)
+    for scale in (0, 1e-5):
+        exported.assert_like_torch({"x": scale * noise(2, 3, 4, 5)})
+
+
 def test_an_adaptive_threshold_is_refused_by_name(tmp_path):
     text, shapes = ssd("nms_param { eta: 0.9 }")
     with pytest.raises(CaffeCompatError, match=r"layer 'y'.*eta cannot be exported"):

@@ -100,7 +100,8 @@ def test_v0_settings_reach_their_blocks():
     old = """
       layers { layer { name: "d" type: "data" source: "db" batchsize: 4 cropsize: 9 mirror: true } top: "d" }
       layers { layer { name: "p" type: "padding" pad: 2 } bottom: "d" top: "p" }
-      layers { layer { name: "c" type: "conv" num_output: 5 kernelsize: 3 biasterm: false blobs_lr: 2 } bottom: "p" top: "c" }
+      layers { layer { name: "c" type: "conv" num_output: 5 kernelsize: 3 biasterm: false blobs_lr: 2 }
+               bottom: "p" top: "c" }
     """
     data, conv = define(parse_text(old, pb.NetParameter)).proto.layer
     assert (data.type, data.data_param.batch_size, data.transform_param.crop_size) == ("Data", 4, 9)
