@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def plot(path: Path, results: Mapping[str, Scores], others: Mapping[str, Curve] 
     labelled = {name: scores for name, scores in results.items() if isinstance(scores, LabelScores)}
     if labelled and others:
         raise CaffeCompatError("--compare adds precision-recall curves, which label maps do not have")
-    style = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "caffe-compat"}
+    style: Any = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "caffe-compat"}
     with matplotlib.rc_context(style), warnings.catch_warnings(), atomic_path(path) as draft:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(6.5 * max(len(labelled), 1), 6.5), dpi=150, layout="constrained")

@@ -32,7 +32,7 @@ def read_prediction(path: PathLike) -> Array:
     soft = read_map(path)
     if Path(path).suffix.lower() == ".npy" or not 0 <= soft.min() <= soft.max() <= 1:
         return soft
-    return np.rint(soft * np.float32(65535)).astype(np.uint16)
+    return np.asarray(np.rint(soft * np.float32(65535)), np.uint16)
 
 
 def read_truth(*paths: PathLike, kind: PictureKind | None = None, ignore: Sequence[int] = ()) -> Truth:

@@ -10,7 +10,7 @@ from caffe_compat.media.flow import warp
 
 ORIENTATIONS = 4
 
-_LUV_LOWEST, _LUV_RANGE = np.float32([0, -70, -90]), np.float32([100, 200, 200])
+_LUV_LOWEST, _LUV_RANGE = np.array([[0, -70, -90], [100, 200, 200]], np.float32)
 _FAINT_GRADIENT = 2.7  # in Luv units a pixel: gradients well above this count by their contrast with those nearby
 
 

@@ -127,7 +127,7 @@ def _two_classes(bits: Shorts, rng: np.random.Generator) -> NDArray[np.bool_]:
     axis = (rng.random(SIGNATURE_BITS) * 2000 - 1000).astype(np.int16)
     total = np.empty(SIGNATURE_BITS, np.float32)
     for _ in range(4):
-        along = np.array([_project(bits, patch, axis) for patch in some])
+        along = np.array([_project(bits, int(patch), axis) for patch in some])
         mean = along.mean()
         total[:] = 0
         for k, patch in enumerate(some):
@@ -192,7 +192,7 @@ def _best_test(
         count = np.float32(zeros_below[k]) + np.float32(ones_below[k])
         excess = np.float32(ones_below[k]) - share * count
         gains[k] = excess * excess / (count * (total - count)) if min(count, total - count) >= min_leaf else 0
-    best = gains.view(np.int32).argmax()  # floats that are not negative sort as their bits do, and faster
+    best = int(gains.view(np.int32).argmax())  # floats that are not negative sort as their bits do, and faster
     return (best % features, thresholds.ravel()[best]) if gains[best] > 1e-9 else (-1, 0)
 
 

@@ -48,7 +48,9 @@ class Pool:
             raise CaffeCompatError("there is no picture to grow the forest from; raise max_iter")
         self.sheet = np.zeros((height, width, parts[0][0].shape[2]), np.uint8)
         self._boundaries = np.zeros((2 * height, 2 * width), bool)
-        with_boundary, without, top = [], [], 0
+        with_boundary: list[Array] = []
+        without: list[Array] = []
+        top = 0
         while parts:  # each part is freed as it is copied
             sheet, boundaries, unknown = parts.pop()
             self.sheet[top : top + len(sheet), : sheet.shape[1]] = sheet
@@ -67,9 +69,9 @@ class Pool:
     def draw(self, count: int, positive_share: float, rng: np.random.Generator) -> Patches:
         """Up to `count` different patches, fewer if the pool lacks those of one kind."""
         kinds = ((self._with_boundary, positive_share), (self._without, 1 - positive_share))
-        count = min(count, *(corners.size / share for corners, share in kinds if corners.size))
+        total = min(count, *(corners.size / share for corners, share in kinds if corners.size))
         positive, negative = (
-            rng.choice(corners, min(max(round(count * share), 1), corners.size), replace=False, shuffle=False)
+            rng.choice(corners, min(max(round(total * share), 1), corners.size), replace=False, shuffle=False)
             for corners, share in kinds
         )
         positive.sort()

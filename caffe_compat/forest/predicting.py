@@ -27,7 +27,7 @@ from caffe_compat.media.blur import triangle_blur
 from caffe_compat.threads import in_threads
 
 _DAMAGED = -1
-_NEIGHBOURS = (-SIDE, -1, 1, SIDE)
+_LOWER_BITS = SEGMENTS - 1
 
 
 def predict(forest: Forest, image: Array, channels: Array, trees_per_patch: int, sharpen: int) -> Map:
@@ -40,7 +40,7 @@ def predict(forest: Forest, image: Array, channels: Array, trees_per_patch: int,
     offsets, checkers = place_offsets(sheet), np.add.outer(np.arange(rows), np.arange(columns)) % 2
 
     def votes_of(turn: int) -> NDArray[np.int32]:
-        trees = (checkers * trees_per_patch + turn) % len(forest.nodes)
+        trees = ((checkers * trees_per_patch + turn) % len(forest.nodes)).astype(np.uint8)
         leaves = _descend(forest.nodes, sheet, offsets, trees)
         if leaves.min() < 0 or leaves.max() >= forest.leaves.shape[1]:
             raise CaffeCompatError("the forest's weights are damaged: a node points outside its tree or its patch")
@@ -50,8 +50,8 @@ def predict(forest: Forest, image: Array, channels: Array, trees_per_patch: int,
     voters = trees_per_patch * np.outer(_cover(rows), _cover(columns))
     share = (votes / np.maximum(voters, 1))[MARGIN : MARGIN + height, MARGIN : MARGIN + width]
     # Votes scatter over neighbouring pixels, so shares are small. This spreads them out and keeps their order.
-    missed = 1 - triangle_blur(share.astype(np.float32), 1).clip(0, 1)
-    return 1 - missed * missed * missed
+    missed = 1 - share.astype(np.float32)
+    return np.asarray(1 - missed * missed * missed)
 
 
 def _cover(patches: int) -> Array:
@@ -61,24 +61,29 @@ def _cover(patches: int) -> Array:
 
 @compiled
 def _descend(nodes: Array, sheet: Bytes, offsets: NDArray[np.uint64], trees: Array) -> NDArray[np.int64]:
-    """The leaf that each patch reaches in its tree. Links are checked, because they come from a file."""
-    values, leaves = sheet.ravel(), np.empty(trees.shape, np.int64)
+    """The leaf that each patch reaches in its tree. Links are checked, because they come from a file.
+
+    The patches of a row go down together, a level at a time, so that their waits for memory overlap.
+    """
+    values, leaves = sheet.ravel(), np.full(trees.shape, _DAMAGED, np.int64)
+    size, places = np.float32(nodes.shape[1]), np.float32(offsets.size)
     for row in range(trees.shape[0]):
-        for column in range(trees.shape[1]):
-            tree, node, leaf = trees[row, column], 0, _DAMAGED
-            start = np.uint64((row * sheet.shape[1] + column) * sheet.shape[2])
-            while True:
+        columns, reached = np.arange(trees.shape[1]).astype(np.uint32), np.zeros(trees.shape[1], np.uint32)
+        on_the_way = columns.size
+        while on_the_way:
+            count, on_the_way = on_the_way, 0
+            for k in range(count):
+                column, node = columns[k], reached[k]
+                tree = trees[row, column]
                 first, second, link = nodes[tree, node, FIRST], nodes[tree, node, SECOND], nodes[tree, node, LINK]
-                if -nodes.shape[1] <= link <= 0:
-                    leaf = int(-link)
-                    break
-                if not (
-                    node + 1 <= link <= nodes.shape[1] - 2 and 0 <= first < offsets.size and 0 <= second < offsets.size
-                ):
-                    break
-                feature = np.int32(values[start + offsets[int(first)]]) - np.int32(values[start + offsets[int(second)]])
-                node = int(link) + (feature >= nodes[tree, node, THRESHOLD])
-            leaves[row, column] = leaf
+                if node + 1 <= link <= size - 2 and 0 <= first < places and 0 <= second < places:
+                    start = np.uint64((row * sheet.shape[1] + column) * sheet.shape[2])
+                    one, other = values[start + offsets[np.uint32(first)]], values[start + offsets[np.uint32(second)]]
+                    above = np.float32(one) - np.float32(other) >= nodes[tree, node, THRESHOLD]
+                    columns[on_the_way], reached[on_the_way] = column, np.uint32(link) + above
+                    on_the_way += 1
+                elif -size <= link <= 0:
+                    leaves[row, column] = -link
     return leaves
 
 
@@ -87,7 +92,7 @@ def _vote(stored: Array, trees: Array, leaves: Array, colors: Array, sharpen: in
     """Each leaf votes for the pixels on both sides of the borders between its segments."""
     votes = np.zeros(colors.shape[:2], np.int32)
     segments, border = np.empty(LEAF_WORDS * PIXELS_A_WORD, np.uint8), np.empty(AREA, np.uint8)
-    means, choices = np.empty((SEGMENTS, colors.shape[2] + 1), np.float32), np.empty(AREA, np.uint8)
+    means = np.empty((SEGMENTS, colors.shape[2] + 1), np.float32)
     for row in range(leaves.shape[0]):
         for column in range(leaves.shape[1]):
             if leaves[row, column] == 0:
@@ -97,11 +102,7 @@ def _vote(stored: Array, trees: Array, leaves: Array, colors: Array, sharpen: in
             if sharpen:
                 _mean_colors(segments, colors, top, left, means)
             for _ in range(sharpen):
-                count = _list_border(segments, border)
-                for k in range(count):
-                    choices[k] = _likest_segment(segments, int(border[k]), colors, top, left, means)
-                for k in range(count):
-                    segments[border[k]] = choices[k]
+                _move_border(segments, border, _list_border(segments, border), colors, top, left, means)
             for k in range(_list_border(segments, border)):
                 votes[top + border[k] // SIDE, left + border[k] % SIDE] += 1
     return votes
@@ -132,28 +133,27 @@ def _mean_colors(segments: Bytes, colors: Array, top: int, left: int, means: Arr
                 means[segment, channel] += colors[top + y, left + x, channel]
     for segment in range(SEGMENTS):
         for channel in range(colors.shape[2]):
-            means[segment, channel] /= means[segment, -1]  # a segment too small to be sampled gets NaN, and stays put
+            means[segment, channel] /= means[segment, -1]  # a segment too small to be sampled gets NaN, and shrinks
 
 
 @inlined
-def _likest_segment(segments: Bytes, pixel: int, colors: Array, top: int, left: int, means: Array) -> int:
-    """Of a pixel's segment and its neighbours', the one whose mean colour is nearest to its own."""
-    y, x = top + pixel // SIDE, left + pixel % SIDE
-    best = tried = segments[pixel]
-    least = _distance(colors, y, x, means, best)
-    for step in _NEIGHBOURS:
-        other = segments[pixel + step]
-        if other != segments[pixel] and other != tried:
-            tried, distance = other, _distance(colors, y, x, means, other)
-            if distance < least:
-                best, least = other, distance
-    return int(best)
-
-
-@inlined
-def _distance(colors: Array, y: int, x: int, means: Array, segment: int) -> np.float32:
-    total = np.float32(0)
-    for channel in range(colors.shape[2]):
-        difference = colors[y, x, channel] - means[segment, channel]
-        total += difference * difference
-    return total
+def _move_border(segments: Bytes, border: Bytes, count: int, colors: Array, top: int, left: int, means: Array) -> None:
+    """Each listed pixel joins, of its own segment and its neighbours', the one whose mean colour is nearest."""
+    for k in range(count):
+        pixel = int(border[k])
+        y, x = top + pixel // SIDE, left + pixel % SIDE
+        # The choice waits in the upper bits, so that all pixels see their neighbours as they were.
+        candidates = 0
+        for step in (0, -SIDE, -1, 1, SIDE):
+            candidates |= 1 << (segments[pixel + step] & _LOWER_BITS)
+        best, least = int(segments[pixel]), np.float32(np.inf)
+        for segment in range(SEGMENTS):
+            if candidates >> segment & 1:
+                distance = np.float32(0)
+                for channel in range(colors.shape[2]):
+                    distance += (colors[y, x, channel] - means[segment, channel]) ** 2
+                if distance < least or (distance == least and segment == segments[pixel]):
+                    best, least = segment, distance
+        segments[pixel] |= best * SEGMENTS
+    for k in range(count):
+        segments[border[k]] //= SEGMENTS

@@ -62,7 +62,7 @@ def feature_sheet(channels: Array) -> Bytes:
 def place_offsets(sheet: Bytes) -> NDArray[np.uint64]:
     """For each place in a patch, in the order (row, column, channel), how far from the patch's start it lies."""
     width, depth = sheet.shape[-2:]
-    return (np.arange(SIDE)[:, None] * width * depth + np.arange(SIDE * depth)).astype(np.uint64).ravel()
+    return np.asarray(np.arange(SIDE)[:, None] * width * depth + np.arange(SIDE * depth), np.uint64).ravel()
 
 
 @inlined

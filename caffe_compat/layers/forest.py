@@ -95,7 +95,7 @@ class StructuredForest(_OnPictures):
     def setup(self, *bottoms: Shape) -> None:
         from caffe_compat.forest.trees import LEAF_WORDS
 
-        self.settings = settings = self.spec.structured_forest_param
+        self.param = settings = self.spec.structured_forest_param
         self.trees_per_patch = min(settings.trees_per_patch, settings.trees)
         given = {"trees_per_patch": (1, settings.trees)} if settings.HasField("trees_per_patch") else {}
         for name, (least, most) in (_RANGES | given).items():
@@ -121,7 +121,7 @@ class StructuredForest(_OnPictures):
     def forward(self, image: Tensor, channels: Tensor, label: Tensor | None = None) -> Tensor:
         from caffe_compat.forest.predicting import predict
 
-        forest, options = self._forest(), (self.trees_per_patch, self.settings.sharpen)
+        forest, options = self._forest(), (self.trees_per_patch, self.param.sharpen)
         return self._each_picture(lambda *arrays: predict(forest, *arrays, *options), image, channels)  # type: ignore[call-arg]
 
     def grow(self, batches: Iterable[tuple[Tensor, ...]], seed: int) -> None:
@@ -133,7 +133,7 @@ class StructuredForest(_OnPictures):
         if len(self.spec.bottom) < 3:
             raise CaffeCompatError("to be grown it needs a third bottom, the true boundaries")
         forest = self._forest()
-        recipe = Recipe(*(getattr(self.settings, name) for name in Recipe._fields))
+        recipe = Recipe(*(getattr(self.param, name) for name in Recipe._fields))
         grow(forest, Pool(self._labelled(batches)), recipe, seed)
         for blob, values in zip(self.blobs, (*forest, channel_use(forest, self.blobs[2].numel())), strict=True):
             blob.detach().copy_(torch.from_numpy(values))
