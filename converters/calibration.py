@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 import caffe_compat
+from caffe_compat.media.images import read_image, resize
+from caffe_compat.rewrites.axes import Freedom
 from caffe_compat.schema.signature import Blobs, Signature
 
 Picture = NDArray[np.uint8]
@@ -25,14 +28,16 @@ class Calibration:
     # Tells this preparation from any other for the same model, for the cache.
     key: str = ""
 
-    def samples(self, signature: Signature) -> list[Blobs]:
+    def samples(self, signature: Signature, freedom: Freedom) -> list[Blobs]:
         """Inputs to calibrate on and, last, one that is kept for the check.
 
         They are always the same, so a result never depends on which picture came first. Between them they span the
         contrast that photographs, screenshots and drawings have.
         """
+        size = _SIZE if freedom.takes(freedom.picture_sized(_SIZE)) else next(iter(signature.inputs.values()))[2:]
+        pictures = [resize(picture, *size) for picture in _pictures()]
         batches = {name: 1 if 0 in signature.free_axes[name] else shape[0] for name, shape in signature.inputs.items()}
-        samples = (self.prepare(signature, *_with_next(picture)) for picture in _pictures())
+        samples = (self.prepare(signature, *_with_next(picture)) for picture in pictures)
         return [
             {name: np.asarray(each[name], np.float32).repeat(size, 0) for name, size in batches.items()}
             for each in samples
@@ -68,10 +73,6 @@ class Deviation:
 
 
 def _pictures() -> list[Picture]:
-    import cv2
-
-    from caffe_compat.media.images import read_image, resize
-
     photo = read_image(Path(caffe_compat.__file__).with_name("sample.jpg"))
     whole = resize(photo, *_SIZE)
     harsh = np.clip((resize(photo, 2 * _SIZE[0], 2 * _SIZE[1])[::2, ::-2, ::-1] - whole.mean()) * 3 + 128, 0, 255)
@@ -87,9 +88,7 @@ def _pictures() -> list[Picture]:
 
 def _with_next(frame: Picture) -> tuple[Picture, Picture]:
     """The next frame has the background shifted one way and a block in the middle another."""
-    moved, block = (
-        np.roll(frame, (1, -3), (0, 1)),
-        np.s_[_SIZE[0] // 4 : -_SIZE[0] // 4, _SIZE[1] // 3 : -_SIZE[1] // 3],
-    )
+    moved = np.roll(frame, (1, -3), (0, 1))
+    block = tuple(slice(size // 3, -size // 3) for size in frame.shape[:2])
     moved[block] = np.roll(frame, (-4, 9), (0, 1))[block]
     return frame, moved

@@ -124,7 +124,7 @@ def convert(
 
     deviation = None
     if numbers == "int8" and calibration:
-        samples = calibration.samples(analysis.signature)
+        samples = calibration.samples(analysis.signature, analysis.freedom)
         *feeds, unseen = (built_in.both_forms(sample)[0] for sample in samples)
         with located(origin):
             model = quantised(model, feeds)

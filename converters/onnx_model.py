@@ -11,7 +11,6 @@ from onnx import TensorProto, helper
 
 from caffe_compat.converters.onnx_nodes import Writer
 from caffe_compat.converters.onnx_session import NotExportable
-from caffe_compat.converters.onnx_tracing import trace
 from caffe_compat.rewrites.axes import Freedom
 from caffe_compat.rewrites.graph import Graph
 from caffe_compat.rewrites.ops import Opaque
@@ -48,6 +47,8 @@ def build_model(
 
     traced = onnx.ModelProto()
     if graph.opaque:
+        from caffe_compat.converters.onnx_tracing import trace  # takes seconds to import
+
         traced = onnx.compose.add_prefix(trace(graph.opaque, freedom, opset), f"{writer.fresh('traced')}/")
     bottoms, tops = iter(traced.graph.input), iter(traced.graph.output)
     for node in graph.nodes:

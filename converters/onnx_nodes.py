@@ -75,12 +75,11 @@ class Writer:
                 return self.node("MaxPool", x, **_window(window))
             case ops.Pool(kind, ops.Sliding() as window):
                 return self.node("AveragePool", x, count_include_pad=int(kind == "padded mean"), **_window(window))
-            case ops.Enlarge(factor):
+            case ops.Enlarge(factor, centred):
                 padded = self.node("Pad", x, self.integers([0, 0, 1, 1] * 2))
                 scales = self.constant([1, 1, factor, factor], np.float32)
-                return self.node(
-                    "Resize", padded, "", scales, mode="linear", coordinate_transformation_mode="half_pixel"
-                )
+                places = "half_pixel" if centred else "asymmetric"
+                return self.node("Resize", padded, "", scales, mode="linear", coordinate_transformation_mode=places)
             case ops.Shuffle(factor):
                 return self.node("DepthToSpace", x, blocksize=factor, mode="CRD")
             case ops.Trim(before, after):

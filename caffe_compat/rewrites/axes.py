@@ -74,11 +74,14 @@ class Freedom:
                 shapes = _with_size(shapes, group, size[axis - 2] if axis else batch)
         return shapes
 
+    def takes(self, inputs: Shapes) -> bool:
+        return _tried(self.graph, inputs) is not None
+
     def check_shapes(self) -> list[Shapes]:
         """Two different sets of input shapes that the graph takes, as small as may be; one if nothing is free."""
         found: list[Shapes] = []
         for shapes in self._candidates(found):
-            if shapes not in found and _tried(self.graph, shapes) is not None:
+            if shapes not in found and self.takes(shapes):
                 found.append(shapes)
                 if len(found) == 2:
                     break

@@ -5,6 +5,9 @@ import numpy as np
 from caffe_compat.rewrites.graph import Editor, Graph, Node
 from caffe_compat.rewrites.ops import Affine, Deconv, Enlarge, Floats, Sliding, Trim
 
+# With any other, resizing rounds the places of far pixels.
+_FACTORS = (2, 4, 8, 16, 32, 64)
+
 
 def enlarge_bilinear(graph: Graph) -> Graph:
     """The weights decide, not the filler: each channel must reach only itself, through a multiple of the tent kernel.
@@ -22,16 +25,19 @@ def _rule(node: Node, editor: Editor) -> str | None:
     (value,), factor = node.inputs, op.window.stride[0]
     if (gains != 1).any():
         value = editor.add(Affine(gains, np.zeros_like(gains)), value)
-    surplus = ((factor + 1) // 2,) * 2
-    value = editor.add(Trim(surplus, surplus), editor.add(Enlarge(factor), value))
+    centred = op.window.kernel[0] % 2 == 0
+    before, after = (factor // 2, factor // 2) if centred else (1, factor)
+    value = editor.add(Trim((before, before), (after, after)), editor.add(Enlarge(factor, centred), value))
     return editor.add(Affine(np.ones_like(gains), op.bias), value) if op.bias.any() else value
 
 
 def _gains(op: Deconv) -> Floats | None:
     """Each channel's multiple of the tent kernel, if the weights are no more than that."""
     factor, (channels, per_group) = op.window.stride[0], op.weight.shape[:2]
-    size = 2 * factor - factor % 2
-    if factor == 1 or op.window != Sliding((size, size), (factor, factor)) or len(op.bias) != channels:
+    size = op.window.kernel[0]
+    if factor not in _FACTORS or size not in (2 * factor - 1, 2 * factor) or len(op.bias) != channels:
+        return None
+    if op.window != Sliding((size, size), (factor, factor)):
         return None
     own = op.weight[np.arange(channels), np.arange(channels) % per_group]
     taps = 1 - np.abs(np.arange(size) - (size - 1) / 2) / factor

@@ -115,9 +115,18 @@ class Pool(Op):
 
 @dataclass(frozen=True)
 class Enlarge(Op):
-    """Surround with one pixel of zeros, then enlarge bilinearly, with pixels' centres at the halves."""
+    """Surround with one pixel of zeros, then enlarge bilinearly.
+
+    If `centred`, each pixel becomes a square around its centre. Otherwise it is the first pixel of its square.
+    """
 
     factor: int
+    centred: bool
+
+    @property
+    def origin(self) -> float:
+        """Where the first pixel of a square lies, in the input's pixels from the one that it belongs to."""
+        return 0.5 / self.factor - 0.5 if self.centred else 0
 
     def shapes(self, *inputs: Shape) -> list[Shape]:
         (x,) = inputs

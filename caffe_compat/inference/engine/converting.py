@@ -127,7 +127,7 @@ class _Conversion:
         if numbers == "fp32":
             self._tell(logging.INFO, "fast: nothing is quicker than fp32 for this network on this machine")
             return exact
-        fast, samples = build(numbers), self.request.calibration.samples(self.analysis.signature)
+        fast, samples = build(numbers), self.request.calibration.samples(self.analysis.signature, self.analysis.freedom)
         found, expected = ([result for each in samples for result in run(each).values()] for run in (fast, exact))
         deviation = Deviation.between(found, expected)
         self._report(numbers, deviation)

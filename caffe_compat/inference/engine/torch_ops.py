@@ -58,8 +58,8 @@ class TorchFunctions:
                 return partial(torch.amax if kind == "max" else torch.mean, dim=(2, 3), keepdim=True)
             case ops.Pool(kind, ops.Sliding() as window):
                 return partial(_pool, kind, window)
-            case ops.Enlarge(factor):
-                return partial(_enlarge, factor)
+            case ops.Enlarge():
+                return partial(_enlarge, op)
             case ops.Shuffle(factor):
                 return partial(functional.pixel_shuffle, upscale_factor=factor)
             case ops.Trim((top, left), (bottom, right)):
@@ -134,9 +134,14 @@ def _pool(kind: str, window: ops.Sliding, x: Tensor) -> Tensor:
     return functional.avg_pool2d(x, window.kernel, window.stride, pads, ceil, kind == "padded mean")
 
 
-def _enlarge(factor: int, x: Tensor) -> Tensor:
-    enlarged: Tensor = functional.interpolate(functional.pad(x, (1, 1, 1, 1)), scale_factor=factor, mode="bilinear")
-    return enlarged
+def _enlarge(op: ops.Enlarge, x: Tensor) -> Tensor:
+    # torch can also line up the first pixels, but only if it lines up the last ones: so one more is added, and cut off.
+    more = int(not op.centred)
+    height, width = op.shapes(x.shape)[0][2:]
+    padded = functional.pad(x, (1, 1 + more, 1, 1 + more))
+    size = (height + more, width + more)
+    enlarged: Tensor = functional.interpolate(padded, size, mode="bilinear", align_corners=not op.centred)
+    return enlarged[:, :, :height, :width]
 
 
 def _stretch(op: ops.Stretch, x: Tensor) -> Tensor:

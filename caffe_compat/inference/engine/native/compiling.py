@@ -1,10 +1,9 @@
 """From a kernel's Python to machine code for this processor, which the cache keeps."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 from llvmlite import binding, ir
@@ -13,7 +12,7 @@ from caffe_compat.inference.engine import cache as disk
 from caffe_compat.inference.engine.devices import processor_features
 from caffe_compat.inference.engine.native.simd import INT, POINTER, Array, Code
 
-# Every kernel takes its arguments as an array of integers, the number of its task, and its thread's scratch memory.
+# Every kernel takes its job as an array of integers, the number of its task, and its thread's scratch memory.
 KERNEL = ir.FunctionType(ir.VoidType(), [INT.as_pointer(), INT, POINTER])
 
 
@@ -40,38 +39,18 @@ class Target:
 @dataclass(frozen=True)
 class Kernel:
     address: int
-    parameters: tuple[str, ...]
     # Owns the machine code.
     library: Any
 
 
 @cache
 def compiled(write: Callable[..., None], target: Target, *variant: object) -> Kernel:
-    """`write(code, task, scratch, *variant, **parameters)` writes a kernel.
-
-    Its keyword-only parameters become the kernel's arguments: arrays where annotated `Array`, otherwise integers.
-    """
-    keywords = {
-        name: each for name, each in inspect.signature(write).parameters.items() if each.kind is each.KEYWORD_ONLY
-    }
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    # The processor's name only tunes: whatever else it implies is switched off, in case a hypervisor hides it.
-    features = ",".join(f"{'+' if name in target.features else '-'}{name}" for name in binding.get_host_cpu_features())
-    machine = binding.Target.from_default_triple().create_target_machine(target.processor, features, opt=2, jit=True)
-    key = disk.make_key(write.__qualname__, target, variant, binding.llvm_version_info)
+    """The kernel that `write(code, job, *variant)` writes. The annotation of `job` says what arguments it takes."""
+    machine = _machine(target)
+    key = disk.make_key(write.__module__, write.__name__, target, variant, binding.llvm_version_info)
     entry = disk.read(key)
     if entry is None:
-        function = ir.Function(ir.Module(), KERNEL, "kernel")
-        code = Code(function, target.lanes)
-        builder, (arguments, task, scratch) = code.builder, function.args
-        values = {}
-        for index, (name, parameter) in enumerate(keywords.items()):
-            number = builder.load(builder.gep(arguments, [INT(index)]))
-            values[name] = code.value(builder.inttoptr(number, POINTER) if parameter.annotation is Array else number)
-        write(code, code.value(task), code.value(scratch), *variant, **values)
-        builder.ret_void()
-        module = binding.parse_assembly(str(function.module))
+        module = binding.parse_assembly(_written(write, target, variant))
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         entry = disk.Entry({}, {"object": np.frombuffer(machine.emit_object(module), np.uint8)})
@@ -79,4 +58,23 @@ def compiled(write: Callable[..., None], target: Target, *variant: object) -> Ke
     library = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     library.add_object_file(binding.ObjectFileRef.from_data(entry.arrays["object"].tobytes()))
     library.finalize_object()
-    return Kernel(library.get_function_address("kernel"), tuple(keywords), library)
+    return Kernel(library.get_function_address("kernel"), library)
+
+
+def _machine(target: Target) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    # The processor's name only tunes: whatever else it implies is switched off, in case a hypervisor hides it.
+    features = ",".join(f"{'+' if name in target.features else '-'}{name}" for name in binding.get_host_cpu_features())
+    return binding.Target.from_default_triple().create_target_machine(target.processor, features, opt=2, jit=True)
+
+
+def _written(write: Callable[..., None], target: Target, variant: tuple[object, ...]) -> str:
+    function, job_class = ir.Function(ir.Module(), KERNEL, "kernel"), get_type_hints(write)["job"]
+    code, fields = Code(function, target.lanes), []
+    for index, kind in enumerate(get_type_hints(job_class, include_extras=True).values()):
+        number = code.builder.load(code.builder.gep(function.args[0], [INT(index)]))
+        fields.append(code.value(code.builder.inttoptr(number, POINTER) if kind == Array else number))
+    write(code, job_class(*fields), *variant)
+    code.builder.ret_void()
+    return str(function.module)

@@ -10,14 +10,14 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
 from caffe_compat.inference.engine.native.compiling import KERNEL, Kernel, Target, compiled
 from caffe_compat.inference.engine.native.memory import aligned
-from caffe_compat.inference.engine.native.simd import INT, Array, Code, Pointer, Value
+from caffe_compat.inference.engine.native.simd import INT, Array, Code
 
 SCRATCH_WORDS = 2 << 20
 # The notice board's slots. The two counters have a cache line each.
@@ -41,10 +41,11 @@ class Crew:
         self._helpers: dict[int, Future[None]] = {}
         self._posted = 0
 
-    def run(self, kernel: Kernel, tasks: int, **arguments: Any) -> None:
+    def run(self, kernel: Kernel, tasks: int, job: tuple[Any, ...]) -> None:
         """Every task has finished on return. The calling thread works too, and needs no helper to turn up."""
-        values = [arguments[name] for name in kernel.parameters]
-        numbers = (ctypes.c_int64 * len(values))(*[v.ctypes.data if isinstance(v, np.ndarray) else v for v in values])
+        numbers = (ctypes.c_int64 * len(job))(
+            *[each.ctypes.data if isinstance(each, np.ndarray) else each for each in job]
+        )
         self._board[_KERNEL : _TASKS + 1] = kernel.address, ctypes.addressof(numbers), tasks
         self._posted += 1
         for index in range(1, min(self.threads, tasks)):
@@ -68,12 +69,16 @@ def shared_crew(target: Target, threads: int) -> Crew:
 os.register_at_fork(after_in_child=shared_crew.cache_clear)
 
 
-def _work(code: Code, task: Value, scratch: Pointer, leads: bool, *, board: Array) -> None:
+class _Duty(NamedTuple):
+    board: Array
+
+
+def _work(code: Code, job: _Duty, leads: bool) -> None:
     """Claim tasks and run them. The leader opens the job and stays until it is done; a helper, until it is bored."""
     builder = code.builder
 
     def slot(index: int) -> Any:
-        return builder.gep(builder.bitcast(board.raw, INT.as_pointer()), [INT(index)])
+        return builder.gep(builder.bitcast(job.board.raw, INT.as_pointer()), [INT(index)])
 
     def read(index: int) -> Any:
         return builder.load_atomic(slot(index), "acquire", 8)
@@ -97,7 +102,7 @@ def _work(code: Code, task: Value, scratch: Pointer, leads: bool, *, board: Arra
     # The job cannot end before this task does, so the board is read only now.
     builder.position_at_end(work)
     arguments, number = builder.inttoptr(read(_ARGUMENTS), INT.as_pointer()), builder.sub(read(_TASKS), unclaimed)
-    builder.call(builder.inttoptr(read(_KERNEL), KERNEL.as_pointer()), [arguments, number, scratch.raw])
+    builder.call(builder.inttoptr(read(_KERNEL), KERNEL.as_pointer()), [arguments, number, code.scratch.raw])
     builder.atomic_rmw("add", slot(_FINISHED), INT(1), "seq_cst")
     builder.store(INT(0), idle)
     builder.branch(look)

@@ -1,7 +1,7 @@
 """Convolution with any window, straight from its definition."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,10 +9,37 @@ from caffe_compat.inference.engine.native.compiling import Target, compiled
 from caffe_compat.inference.engine.native.crew import Crew
 from caffe_compat.inference.engine.native.memory import Arena, aligned
 from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, shares
-from caffe_compat.inference.engine.native.simd import Array, Code, Pointer, Value
+from caffe_compat.inference.engine.native.simd import Array, Code, Number
 from caffe_compat.rewrites.ops import Conv, Floats
 
 _PIXELS_IN_TASK = 192
+
+
+class _Job(NamedTuple):
+    # Already padded.
+    source: Array
+    weights: Array
+    bias: Array
+    addend: Array
+    result: Array
+    # The result's size.
+    pixels: Number
+    width: Number
+    outputs: Number
+    # A task's pixels and blocks of channels, and how many tasks share those pixels.
+    each: Number
+    blocks: Number
+    splits: Number
+    # The words from one window to the next.
+    down: Number
+    across: Number
+    # Within a window: three nested loops, each with its length and its step in words.
+    tap_rows: Number
+    tap_down: Number
+    tap_columns: Number
+    tap_across: Number
+    run: Number
+    step: Number
 
 
 class DirectConvolution:
@@ -35,9 +62,7 @@ class DirectConvolution:
         # Few pixels and many weights: each thread reads its own part of the weights.
         splits = math.gcd(blocks, crew.threads) if pixels < min(self._outputs, _PIXELS_IN_TASK * crew.threads) else 1
         tasks, each = shares(pixels, _PIXELS_IN_TASK, self._block.rows, crew.threads // splits)
-        crew.run(
-            self._kernel,
-            tasks * splits,
+        job = _Job(
             source=x,
             weights=self._weights,
             bias=self._bias,
@@ -58,6 +83,7 @@ class DirectConvolution:
             run=channels * joined,
             step=channel,
         )
+        crew.run(self._kernel, tasks * splits, job)
         return result
 
 
@@ -74,53 +100,29 @@ def _padded(x: Any, pads: tuple[int, ...], arena: Arena) -> Any:
     return padded
 
 
-def _convolve(
-    code: Code,
-    task: Value,
-    scratch: Pointer,
-    block: Block,
-    ending: Ending,
-    *,
-    source: Array,
-    weights: Array,
-    bias: Array,
-    addend: Array,
-    result: Array,
-    pixels: Value,
-    each: Value,
-    width: Value,
-    outputs: Value,
-    blocks: Value,
-    splits: Value,
-    down: Value,
-    across: Value,
-    tap_rows: Value,
-    tap_down: Value,
-    tap_columns: Value,
-    tap_across: Value,
-    run: Value,
-    step: Value,
-) -> None:
+def _convolve(code: Code, job: _Job, block: Block, ending: Ending) -> None:
     """A task is `each` pixels by `blocks` blocks of channels. Rows past the last pixel repeat it."""
-    first = task // splits * each
-    with code.loop(each) as row:
-        pixel = (first + row.index).at_most(pixels - 1)
-        code.put(scratch, row.index, source + (pixel // width * down + pixel % width * across))
+    first = code.task // job.splits * job.each
+    with code.loop(job.each) as row:
+        pixel = (first + row.index).at_most(job.pixels - 1)
+        code.put(code.scratch, row.index, job.source + (pixel // job.width * job.down + pixel % job.width * job.across))
 
-    with code.loop(blocks) as turn, code.loop(each.at_most(pixels - first), step=block.rows) as group:
-        channel = (task % splits * blocks + turn.index) * block.width
-        corners = [code.get(scratch, group.index + index) for index in range(block.rows)]
-        sums = [code.load(bias + channel + index * block.lanes) for index in range(block.vectors)] * block.rows
-        with code.loop(tap_rows, [weights + channel * tap_rows * tap_columns * run, *sums]) as y:
-            with code.loop(tap_columns, y.values) as x:
-                with code.loop(run, [y.index * tap_down + x.index * tap_across, *x.values]) as z:
+    with code.loop(job.blocks) as turn, code.loop(job.each.at_most(job.pixels - first), step=block.rows) as group:
+        channel = (code.task % job.splits * job.blocks + turn.index) * block.width
+        corners = [code.get(code.scratch, group.index + index) for index in range(block.rows)]
+        sums = [code.load(job.bias + channel + index * block.lanes) for index in range(block.vectors)] * block.rows
+        with code.loop(job.tap_rows, [job.weights + channel * job.tap_rows * job.tap_columns * job.run, *sums]) as y:
+            with code.loop(job.tap_columns, y.values) as x:
+                with code.loop(job.run, [y.index * job.tap_down + x.index * job.tap_across, *x.values]) as z:
                     offset, place, *sums = z.values
                     sums = accumulate(code, block, sums, [corner + offset for corner in corners], place)
-                    z.values = [offset + step, place + block.width, *sums]
+                    z.values = [offset + job.step, place + block.width, *sums]
                 x.values = z.values[1:]
             y.values = x.values
         for index, total in enumerate(y.values[1:]):
             row_index, vector = divmod(index, block.vectors)
-            at = (first + group.index + row_index).at_most(pixels - 1) * outputs + channel
+            at = (first + group.index + row_index).at_most(job.pixels - 1) * job.outputs + channel
             lane = vector * block.lanes
-            ending.store(code, total, result + at + lane, addend + at + lane, block.mask(outputs - channel - lane))
+            ending.store(
+                code, total, job.result + at + lane, job.addend + at + lane, block.mask(job.outputs - channel - lane)
+            )

@@ -11,6 +11,7 @@ from caffe_compat.converters.onnx_metadata import Metadata
 from caffe_compat.inference.engine.base import Engine
 from caffe_compat.inference.engine.devices import thread_count
 from caffe_compat.inference.engine.native import sampling
+from caffe_compat.inference.engine.native.channelwise import DepthwiseConvolution, Projection
 from caffe_compat.inference.engine.native.compiling import Target
 from caffe_compat.inference.engine.native.crew import Crew, shared_crew
 from caffe_compat.inference.engine.native.direct import DirectConvolution
@@ -62,6 +63,10 @@ class NativeEngine(Engine):
                 return self._staffed(
                     WinogradConvolution(op, len(node.inputs) > 1, self._target, self.numbers == "int16")
                 )
+            case ops.Conv() if op.groups > 1:
+                return self._staffed(DepthwiseConvolution(op, len(node.inputs) > 1, self._target))
+            case ops.Conv(window=ops.POINT) if len(op.bias) == 1:
+                return self._staffed(Projection(op, len(node.inputs) > 1, self._target))
             case ops.Conv():
                 return self._staffed(DirectConvolution(op, len(node.inputs) > 1, self._target))
             case ops.Dense(weight, bias):
@@ -69,8 +74,8 @@ class NativeEngine(Engine):
                 return lambda x: dense(x.transpose(2, 0, 1).reshape(1, 1, -1))
             case ops.Pool():
                 return self._staffed(partial(sampling.pool, op, self._target))
-            case ops.Enlarge(factor):
-                return self._staffed(partial(sampling.enlarge, factor, self._target))
+            case ops.Enlarge():
+                return self._staffed(partial(sampling.enlarge, op, self._target))
             case ops.Trim((top, left), (bottom, right)):
                 return lambda x: x[top : -bottom or None, left : -right or None]
             case ops.Crop((top, left)):

@@ -4,7 +4,7 @@ A Python loop is therefore unrolled, and `Code.loop` is one that the kernel runs
 bytes, each a float32 or a pair of int16.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -44,7 +44,7 @@ class Value:
 
     def __add__(self, other: "Operand") -> "Value":
         if self.raw.type == POINTER:
-            return Value(self.builder, self.builder.gep(self.raw, [self._like(other)], inbounds=True))
+            return Value(self.builder, self.builder.gep(self.raw, [self._like(other)]))
         return self._apply("add", "fadd", other)
 
     def __sub__(self, other: "Operand") -> "Value":
@@ -87,8 +87,11 @@ class Value:
 
 Operand = Value | int | float
 Pointer = Value
-# Marks the parameters of a kernel that are given arrays.
-Array = Annotated[Value, "the address of an array"]
+# The fields of a job, which is a NamedTuple of a kernel's arguments. While the kernel is being written they are Values.
+Array = Annotated[Any, "a float32 array"]
+Number = Annotated[Any, "an integer"]
+# The words in a cache line.
+LINE = 16
 
 
 @dataclass
@@ -99,11 +102,13 @@ class Loop:
 
 
 class Code:
-    """The body of one function, for vectors of `lanes` floats."""
+    """The body of one kernel, for vectors of `lanes` floats."""
 
     def __init__(self, function: Any, lanes: int) -> None:
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.lanes = lanes
+        # The number of the task, and memory that belongs to the thread.
+        self.task, self.scratch = map(self.value, function.args[1:])
         self._floats, self._words = ir.VectorType(_FLOAT, lanes), ir.VectorType(_I32, lanes)
 
     def value(self, raw: Any) -> Value:
@@ -132,6 +137,9 @@ class Code:
             merge.add_incoming(later.raw, builder.block)
         builder.cbranch((following < stop).raw, body, after)
         builder.position_at_end(after)
+
+    def integer(self, number: int) -> Value:
+        return self.value(INT(number))
 
     def splat(self, number: float) -> Value:
         return self.value(self._floats([number] * self.lanes))
@@ -178,11 +186,11 @@ class Code:
     def magnitude(self, vector: Value) -> Value:
         return self.value(self.call(f"llvm.fabs.v{self.lanes}f32", self._floats, vector.raw))
 
-    def largest(self, vector: Value) -> Value:
-        """The largest lane, in every lane."""
+    def across(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+        """All the lanes combined, in every lane."""
         for bit in range(self.lanes.bit_length() - 1):
             swap = self._words([lane ^ (1 << bit) for lane in range(self.lanes)])
-            vector = vector.at_least(self.value(self.builder.shuffle_vector(vector.raw, vector.raw, swap)))
+            vector = combine(vector, self.value(self.builder.shuffle_vector(vector.raw, vector.raw, swap)))
         return vector
 
     def to_int16(self, vector: Value) -> Value:

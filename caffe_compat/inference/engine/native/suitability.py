@@ -10,16 +10,18 @@ from caffe_compat.inference.engine.devices import processor_features
 from caffe_compat.rewrites import ops
 from caffe_compat.rewrites.graph import Graph
 
-# With fewer channels the transforms cost more than the multiplications that they save.
+# With fewer input channels the transforms cost more than the multiplications that they save.
 _FEWEST_CHANNELS = 12
 # With more, a task would not fit in scratch memory.
 _MOST_CHANNELS = 2048
+# Its kernel is unrolled.
+_WIDEST_DEPTHWISE = 15
 
 
 def suits_winograd(conv: ops.Conv) -> bool:
     window = conv.window
     plain = (window.kernel, window.stride, window.dilation, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    return plain and min(conv.weight.shape[:2]) >= _FEWEST_CHANNELS and conv.weight.shape[1] <= _MOST_CHANNELS
+    return plain and _FEWEST_CHANNELS <= conv.weight.shape[1] <= _MOST_CHANNELS
 
 
 def winograd_share(graph: Graph) -> float:
@@ -51,7 +53,9 @@ def obstacle(graph: Graph) -> str | None:
 def _has_kernel(op: ops.Op) -> bool:
     match op:
         case ops.Conv():
-            return op.groups == 1
+            return op.groups == 1 or (
+                op.weight.shape[:2] == (op.groups, 1) and max(op.window.kernel) <= _WIDEST_DEPTHWISE
+            )
         case ops.Concat(axis) | ops.Softmax(axis):
             return axis == 1
         case ops.Crop(offsets):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from caffe_compat.inference.engine.native.compiling import Target, compiled
 from caffe_compat.inference.engine.native.crew import SCRATCH_WORDS, Crew
 from caffe_compat.inference.engine.native.memory import Arena
 from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, shares
-from caffe_compat.inference.engine.native.simd import INT, Array, Code, Pointer, Value
+from caffe_compat.inference.engine.native.simd import LINE, Array, Code, Number, Pointer, Value
 from caffe_compat.inference.engine.native.winograd_forms import (
     INPUT,
     INPUT_RANGE,
@@ -25,8 +25,34 @@ from caffe_compat.inference.engine.native.winograd_forms import (
 )
 from caffe_compat.rewrites.ops import Conv, Floats
 
-# Keeps planes from falling on the same cache sets.
-_SKEW = 16
+
+class _Job(NamedTuple):
+    source: Array
+    weights: Array
+    scales: Array
+    bias: Array
+    # A pixel of padding.
+    zeros: Array
+    addend: Array
+    result: Array
+    # The source's size and pad, and the words that its channels take once transformed.
+    rows: Number
+    columns: Number
+    channels: Number
+    top: Number
+    left: Number
+    words: Number
+    # The result's size.
+    height: Number
+    width: Number
+    outputs: Number
+    tiles: Number
+    # A task's tiles and blocks of channels, and how many tasks share those tiles.
+    each: Number
+    blocks: Number
+    splits: Number
+    # How many tiles further on a thread's next task is likely to be.
+    onward: Number
 
 
 class WinogradConvolution:
@@ -37,9 +63,9 @@ class WinogradConvolution:
         self._block = block = Block.for_channels(self._outputs, target, self._channels)
         self._kernel = compiled(_convolve, target, block, Ending(adds, conv.rectified), pairs)
         self._weights, self._scales = transformed(conv.weight, block, pairs)
-        self._bias, self._zeros = block.padded(conv.bias).copy(), np.zeros(max(conv.weight.shape[:2]), np.float32)
+        self._bias, self._zeros = block.padded(conv.bias).copy(), np.zeros(max(self._channels, block.width), np.float32)
         # More tiles make each weight go further; fewer stay in cache. Half of the scratch memory leaves room to round.
-        wanted = 24 if self._weights.nbytes < 3 << 20 else 72
+        wanted = (24 if pairs else 48) if self._weights.nbytes < 1 << 20 else 72
         self._tiles_in_task = min(wanted, SCRATCH_WORDS // 2 // PLANES // (self._weights.shape[2] + block.width))
 
     def __call__(self, crew: Crew, arena: Arena, x: Any, addend: Any = None) -> Floats:
@@ -49,9 +75,7 @@ class WinogradConvolution:
         # Few tiles and many weights: each thread reads its own part of the weights.
         splits = math.gcd(blocks, crew.threads) if tiles < self._tiles_in_task * crew.threads else 1
         tasks, each = shares(tiles, self._tiles_in_task, self._block.rows, crew.threads // splits)
-        crew.run(
-            self._kernel,
-            tasks * splits,
+        job = _Job(
             source=arena.dense(x),
             weights=self._weights,
             scales=self._scales,
@@ -72,7 +96,9 @@ class WinogradConvolution:
             each=each,
             blocks=blocks // splits,
             splits=splits,
+            onward=each * (crew.threads // splits),
         )
+        crew.run(self._kernel, tasks * splits, job)
         return result
 
 
@@ -88,162 +114,160 @@ class _Planes:
         return self.start + (self.stride * plane + tile * self.length)
 
 
-def _convolve(
-    code: Code,
-    task: Value,
-    scratch: Pointer,
-    block: Block,
-    ending: Ending,
-    pairs: bool,
-    *,
-    source: Array,
-    weights: Array,
-    scales: Array,
-    bias: Array,
-    zeros: Array,
-    addend: Array,
-    result: Array,
-    rows: Value,
-    columns: Value,
-    channels: Value,
-    words: Value,
-    top: Value,
-    left: Value,
-    height: Value,
-    width: Value,
-    outputs: Value,
-    tiles: Value,
-    each: Value,
-    blocks: Value,
-    splits: Value,
-) -> None:
-    """A task is `each` tiles by `blocks` blocks of output channels."""
-    lanes, across, first = block.lanes, (width + (TILE - 1)) // TILE, task // splits * each
-    count = each.at_most(tiles - first)
-    groups = (count + (block.rows - 1)) // block.rows
-    # Scratch memory: a patch between its two passes, a sink for outputs past the edge, each tile's scale, the planes.
-    between, sink = scratch, scratch + PLANES * lanes
-    tile_scales = sink + block.width
-    patches = _Planes(tile_scales + each * lanes, words, each * words + _SKEW)
-    sums = _Planes(patches.start + patches.stride * PLANES, code.value(INT(block.width)), each * block.width + _SKEW)
-    places, addends = code.table(PLANES), code.table(TILE * TILE)
+def _convolve(code: Code, job: _Job, block: Block, ending: Ending, pairs: bool) -> None:
+    task = _Task(code, job, block, pairs)
+    with code.loop(task.groups * block.rows) as tile:
+        task.transform_input(tile.index)
+    with code.loop(job.blocks) as turn:
+        channel = (code.task % job.splits * job.blocks + turn.index) * block.width
+        with code.loop(PLANES) as plane:
+            task.multiply(plane.index, channel)
+        with code.loop(task.count) as tile:
+            task.transform_output(tile.index, channel, ending)
 
-    def corner(tile: Value) -> tuple[Value, Value]:
-        """Rows past the last tile repeat it."""
-        index = (first + tile).at_most(tiles - 1)
-        return index // across * TILE, index % across * TILE
 
-    with code.loop(groups * block.rows) as tile:
-        y, x = corner(tile.index)
+class _Task:
+    """Writes the steps of the kernel. Tiles are counted from the task's first, and multiplied in groups."""
+
+    def __init__(self, code: Code, job: _Job, block: Block, pairs: bool) -> None:
+        self.code, self.job, self.block, self.pairs = code, job, block, pairs
+        self.first = code.task // job.splits * job.each
+        self.count = job.each.at_most(job.tiles - self.first)
+        self.groups = (self.count + (block.rows - 1)) // block.rows
+        self.places, self.addends = code.table(PLANES), code.table(TILE * TILE)
+        # The rest is in scratch memory. A square between its two passes, and a sink for outputs past the edge:
+        self.between = code.scratch
+        self.sink = self.between + PLANES * LINE
+        # For each tile its scale in int16, and two places to fetch ahead from:
+        self.tile_scales = self.sink + 4 * LINE
+        self.upcoming = self.tile_scales + job.each * LINE
+        # Planes are skewed by a line, or they would fall on the same sets of the cache.
+        self.patches = _Planes(self.upcoming + job.each * LINE, job.words, job.each * job.words + LINE)
+        after = self.patches.start + self.patches.stride * PLANES
+        self.sums = _Planes(after, code.integer(block.width), job.each * block.width + LINE)
+
+    def transform_input(self, tile: Value) -> None:
+        code, job = self.code, self.job
+        y, x = self._corner(tile)
         with code.loop(PATCH) as i:
             for j in range(PATCH):
-                row, column = y - top + i.index, x - left + j
-                inside = row.within(rows) & column.within(columns)
-                code.put(
-                    places, i.index * PATCH + j, inside.choose(source + (row * columns + column) * channels, zeros)
-                )
-        gain = _fit_to_int16(code, block, places, channels, tile_scales + tile.index * lanes) if pairs else None
-        with code.loop(channels, step=lanes) as channel:
+                row, column = y - job.top + i.index, x - job.left + j
+                pixel = job.source + (row * job.columns + column) * job.channels
+                inside = row.within(job.rows) & column.within(job.columns)
+                code.put(self.places, i.index * PATCH + j, inside.choose(pixel, job.zeros))
+        code.put(self.upcoming, tile * 2, job.result + (y * job.width + x) * job.outputs)
+        y, x = (each + (PATCH - TILE) for each in self._corner(tile + job.onward))
+        code.put(self.upcoming, tile * 2 + 1, job.source + ((y - job.top) * job.columns + x - job.left) * job.channels)
 
-            def read_pixel(index: Value) -> Value:
-                return code.load(code.get(places, index) + channel.index, block.mask(channels - channel.index))
+        gain = self._fit_to_int16(tile) if self.pairs else None
+        with code.loop(job.channels, step=code.lanes) as channel:
 
-            def write_plane(index: Value, vector: Value) -> None:
-                place = patches.at(index, tile.index) + channel.index // (1 + pairs)
+            def write(plane: Value, vector: Value) -> None:
+                place = self.patches.at(plane, tile) + channel.index // (1 + self.pairs)
                 code.store(place, vector if gain is None else code.to_int16(vector * gain))
 
-            _both_ways(code, INPUT, read_pixel, write_plane, between)
+            self._both_ways(INPUT, lambda index: self._channels(code.get(self.places, index), channel.index), write)
 
-    with code.loop(blocks) as turn:
-        start = (task % splits * blocks + turn.index) * block.width
-        with code.loop(PLANES) as plane:
-            panel = start * PLANES + plane.index * block.width
-            unit = scales + panel if pairs else None
-            _multiply(code, block, patches, weights + panel * words, sums, plane.index, groups, unit)
+    def multiply(self, plane: Value, channel: Value) -> None:
+        """One plane's matrix product, for the block of outputs that starts at `channel`."""
+        code, job, block = self.code, self.job, self.block
+        panel = channel * PLANES + plane * block.width
+        weights = job.weights + panel * job.words
+        # The next plane's weights follow these, and are fetched at an even pace while these are in use.
+        pace = ((self.groups + (block.width - 1)) // self.groups).at_most(LINE)
+        fetch_ahead = self._fetcher(plane, channel)
+        with code.loop(self.groups, [weights + job.words * block.width]) as group:
+            tiles = [group.index * block.rows + index for index in range(block.rows)]
+            rows = [self.patches.at(plane, tile) for tile in tiles]
+            for tile in tiles:
+                fetch_ahead(tile)
+            with code.loop(job.words, [*group.values, *[code.splat(0)] * (block.rows * block.vectors)]) as word:
+                ahead, *totals = word.values
+                code.prefetch(ahead)
+                column = [row + word.index for row in rows]
+                word.values = [
+                    ahead + pace,
+                    *accumulate(code, block, totals, column, weights + word.index * block.width, self.pairs),
+                ]
+            group.values, corner = word.values[:1], self.sums.at(plane, tiles[0])
+            for index, total in enumerate(word.values[1:]):
+                if self.pairs:
+                    total = code.from_int32(total) * code.load(job.scales + panel + index % block.vectors * code.lanes)
+                code.store(corner + index * code.lanes, total)
 
-        with code.loop(count) as tile:
-            y, x = corner(tile.index)
-            with code.loop(TILE) as i:
-                for j in range(TILE):
-                    at, slot = ((y + i.index) * width + x + j) * outputs + start, i.index * TILE + j
-                    inside = (y + i.index < height) & (x + j < width)
-                    code.put(places, slot, inside.choose(result + at, sink))
-                    if ending.adds:
-                        code.put(addends, slot, inside.choose(addend + at, zeros))
-            with code.loop(block.width, step=lanes) as lane:
-                shift, scale = code.load(bias + start + lane.index), code.load(tile_scales + tile.index * lanes)
+    def transform_output(self, tile: Value, channel: Value, ending: Ending) -> None:
+        code, job = self.code, self.job
+        y, x = self._corner(tile)
+        with code.loop(TILE) as i:
+            for j in range(TILE):
+                at, slot = ((y + i.index) * job.width + x + j) * job.outputs + channel, i.index * TILE + j
+                inside = (y + i.index < job.height) & (x + j < job.width)
+                code.put(self.places, slot, inside.choose(job.result + at, self.sink))
+                if ending.adds:
+                    code.put(self.addends, slot, inside.choose(job.addend + at, job.zeros))
+        with code.loop(self.block.width, step=code.lanes) as lane:
+            shift, scale = code.load(job.bias + channel + lane.index), code.load(self.tile_scales + tile * LINE)
+            count = self.block.mask(job.outputs - channel - lane.index)
 
-                def read_plane(index: Value) -> Value:
-                    return code.load(sums.at(index, tile.index) + lane.index)
+            def write(pixel: Value, vector: Value) -> None:
+                target, addend = (code.get(table, pixel) + lane.index for table in (self.places, self.addends))
+                ending.store(code, (vector * scale if self.pairs else vector) + shift, target, addend, count)
 
-                def write_pixel(index: Value, vector: Value) -> None:
-                    target, extra = (code.get(table, index) + lane.index for table in (places, addends))
-                    vector = (vector * scale if pairs else vector) + shift
-                    ending.store(code, vector, target, extra, block.mask(outputs - start - lane.index))
+            self._both_ways(OUTPUT, lambda plane: code.load(self.sums.at(plane, tile) + lane.index), write)
 
-                _both_ways(code, OUTPUT, read_plane, write_pixel, between)
+    def _corner(self, tile: Value) -> tuple[Value, Value]:
+        """A tile's first row and column in the result. Tiles past the last repeat it."""
+        index, across = (self.first + tile).at_most(self.job.tiles - 1), (self.job.width + (TILE - 1)) // TILE
+        return index // across * TILE, index % across * TILE
 
+    def _channels(self, pixel: Pointer, channel: Value) -> Value:
+        return self.code.load(pixel + channel, self.block.mask(self.job.channels - channel))
 
-def _both_ways(
-    code: Code,
-    matrix: NDArray[np.float64],
-    read: Callable[[Value], Value],
-    write: Callable[[Value, Value], None],
-    between: Pointer,
-) -> None:
-    """Write `matrix @ square @ matrix.T` for a square of PATCH by PATCH vectors. Both are indexed row by row."""
+    def _both_ways(
+        self, matrix: NDArray[np.float64], read: Callable[[Value], Value], write: Callable[[Value, Value], None]
+    ) -> None:
+        """Write `matrix @ square @ matrix.T` for a square of PATCH by PATCH vectors. Both are indexed row by row."""
+        code = self.code
 
-    def combined(vectors: Sequence[Value]) -> list[Value]:
-        rows = ([v if k == 1 else v * k for v, k in zip(vectors, row, strict=True) if k] for row in matrix.tolist())
-        return [reduce(Value.__add__, terms) for terms in rows]
+        def combined(vectors: Sequence[Value]) -> list[Value]:
+            rows = ([v if k == 1 else v * k for v, k in zip(vectors, row, strict=True) if k] for row in matrix.tolist())
+            return [reduce(Value.__add__, terms) for terms in rows]
 
-    with code.loop(PATCH) as column:
-        for index, vector in enumerate(combined([read(column.index + row * PATCH) for row in range(PATCH)])):
-            code.store(between + (column.index + index * PATCH) * code.lanes, vector)
-    with code.loop(len(matrix)) as row:
-        vectors = [code.load(between + (row.index * PATCH + index) * code.lanes) for index in range(PATCH)]
-        for index, vector in enumerate(combined(vectors)):
-            write(row.index * len(matrix) + index, vector)
+        with code.loop(PATCH) as column:
+            for index, vector in enumerate(combined([read(column.index + row * PATCH) for row in range(PATCH)])):
+                code.store(self.between + (column.index + index * PATCH) * code.lanes, vector)
+        with code.loop(len(matrix)) as row:
+            vectors = [code.load(self.between + (row.index * PATCH + index) * code.lanes) for index in range(PATCH)]
+            for index, vector in enumerate(combined(vectors)):
+                write(row.index * len(matrix) + index, vector)
 
+    def _fit_to_int16(self, tile: Value) -> Value:
+        """The gain that takes the patch's largest magnitude to INPUT_RANGE. Its inverse is kept for the output."""
+        code = self.code
+        with code.loop(PLANES, [code.splat(1e-30)] * PATCH, step=PATCH) as row:
+            pixels = [code.get(self.places, row.index + index) for index in range(PATCH)]
+            with code.loop(self.job.channels, row.values, step=code.lanes) as channel:
+                found = (code.magnitude(self._channels(pixel, channel.index)) for pixel in pixels)
+                channel.values = [new.at_least(old) for new, old in zip(found, channel.values, strict=True)]
+            row.values = channel.values
+        largest = code.across(Value.at_least, reduce(Value.at_least, row.values))
+        code.store(self.tile_scales + tile * LINE, largest * (1 / INPUT_RANGE))
+        return code.splat(INPUT_RANGE) / largest
 
-def _fit_to_int16(code: Code, block: Block, places: Pointer, channels: Value, inverse: Pointer) -> Value:
-    """The gain that takes a patch's largest magnitude to INPUT_RANGE. Its inverse is stored."""
-    with code.loop(PLANES, [code.splat(1e-30)] * PATCH, step=PATCH) as row:
-        pixels = [code.get(places, row.index + index) for index in range(PATCH)]
-        with code.loop(channels, row.values, step=block.lanes) as channel:
-            found = (code.load(pixel + channel.index, block.mask(channels - channel.index)) for pixel in pixels)
-            channel.values = [code.magnitude(new).at_least(old) for new, old in zip(found, channel.values, strict=True)]
-        row.values = channel.values
-    largest = code.largest(reduce(Value.at_least, row.values))
-    code.store(inverse, largest * (1 / INPUT_RANGE))
-    return code.splat(INPUT_RANGE) / largest
+    def _fetcher(self, plane: Value, channel: Value) -> Callable[[Value], None]:
+        """The products leave memory idle, and the transforms wait for it.
 
+        So the first 16 planes each fetch one pixel of a tile's result, and the next 16 one of the pixels that the next
+        task will be the first to read.
+        """
+        code, job = self.code, self.job
+        reads, row, column = plane > TILE * TILE - 1, plane // TILE % TILE, plane % TILE
+        in_source = (row * job.columns + column) * job.channels + channel % job.channels
+        offset = reads.choose(in_source, (row * job.width + column) * job.outputs + channel)
 
-def _multiply(
-    code: Code,
-    block: Block,
-    patches: _Planes,
-    weights: Pointer,
-    sums: _Planes,
-    plane: Value,
-    groups: Value,
-    scales: Pointer | None,
-) -> None:
-    """One plane's matrix product. With `scales` it is in int16, and they turn its sums back into floats."""
-    words = patches.length
-    # The next plane's weights follow these. They are fetched at an even pace while these are in use.
-    pace = ((groups + (block.width - 1)) // groups).at_most(16)
-    with code.loop(groups, [weights + words * block.width]) as group:
-        tiles = [group.index * block.rows + index for index in range(block.rows)]
-        rows = [patches.at(plane, tile) for tile in tiles]
-        with code.loop(words, [*group.values, *[code.splat(0)] * (block.rows * block.vectors)]) as word:
-            ahead, *totals = word.values
-            code.prefetch(ahead)
-            column = [row + word.index for row in rows]
-            totals = accumulate(code, block, totals, column, weights + word.index * block.width, scales is not None)
-            word.values = [ahead + pace, *totals]
-        group.values, corner = word.values[:1], sums.at(plane, tiles[0])
-        for index, total in enumerate(word.values[1:]):
-            if scales is not None:
-                total = code.from_int32(total) * code.load(scales + index % block.vectors * block.lanes)
-            code.store(corner + index * block.lanes, total)
+        def fetch(tile: Value) -> None:
+            place = code.get(self.upcoming, tile * 2 + reads.choose(code.integer(1), 0)) + offset
+            for line in range(0, self.block.width, LINE):
+                code.prefetch(place + line)
+
+        return fetch
