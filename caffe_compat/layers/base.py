@@ -117,7 +117,7 @@ class Source(Layer):
     """A layer without bottoms whose tops are the network's inputs: the caller or a data loader supplies them."""
 
     bottoms = (0, 0)
-    tops = (1, None)
+    tops: ClassVar[Count] = (1, None)
     # The network's `model_info`, which the network sets.
     model_info: Message = pb.ModelInfo()
 

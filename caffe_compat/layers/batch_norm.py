@@ -21,7 +21,8 @@ def by_batch(x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float) 
         y = y if scale is None else y * scale.reshape(per_channel)
         y = y if shift is None else y + shift.reshape(per_channel)
         return y, mean.detach().flatten(), variance.detach().flatten()
-    mean, variance = torch.zeros(2, x.shape[1], device=x.device, dtype=torch.float32 if scale is None else scale.dtype)
+    dtype = torch.promote_types(x.dtype, torch.float32) if scale is None else scale.dtype
+    mean, variance = torch.zeros(2, x.shape[1], device=x.device, dtype=dtype)
     return torch.batch_norm(x, scale, shift, mean, variance, True, 1.0, eps, True), mean, variance
 
 

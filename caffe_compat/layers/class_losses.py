@@ -176,7 +176,7 @@ class Accuracy(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if self.count > bottoms[0][self.axis]:
             raise CaffeCompatError(f"top_k is {self.count}, but there are only {bottoms[0][self.axis]} classes")
-        require_labels(*bottoms, axis=self.axis)
+        require_labels(bottoms[0], bottoms[1], self.axis)
         return [(), (bottoms[0][self.axis],)][: len(self.spec.top)]
 
     def wins_tie(self, classes: Tensor, labels: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,14 +22,12 @@ def patches(x: Tensor, window: Window) -> Tensor:
     for place in itertools.product(*map(range, window.kernel)):
         axes = zip(place, window.dilation, window.stride, size, strict=True)
         cut = [slice(at * gap, at * gap + (count - 1) * stride + 1, stride) for at, gap, stride, count in axes]
-        seen.append(x[..., *cut])
+        seen.append(x[:, :, *cut])
     return torch.stack(seen, 2)
 
 
 class Sliding(Layer):
-    """Axes before `axis` are the batch, and those after it are spatial. Each bottom has its own top."""
-
-    bottoms = tops = (1, None)
+    """Axes before `axis` are the batch, and those after it are spatial."""
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.convolution_param
@@ -68,15 +67,16 @@ class Sliding(Layer):
 
 @register_layer("Im2col")
 class Im2col(Sliding):
-    bottoms = tops = (1, 1)
-
     def slide(self, batch: Tensor) -> Tensor:
         return patches(batch, self.window).flatten(1, 2)
 
 
 @register_layer("Convolution")
 class Convolution(Sliding):
-    by_rank = (functional.conv1d, functional.conv2d, functional.conv3d)
+    """Each bottom goes through the same filters to its own top."""
+
+    bottoms = tops = (1, None)
+    by_rank: tuple[Callable[..., Tensor], ...] = (functional.conv1d, functional.conv2d, functional.conv3d)
 
     def setup(self, *bottoms: Shape) -> None:
         super().setup(*bottoms)
@@ -125,7 +125,7 @@ class Deconvolution(Convolution):
         window, spatial = self.window, tuple(range(2, batch.ndim))
         size = [(length - 1) * stride + 1 for length, stride in zip(batch.shape[2:], window.stride, strict=True)]
         spread = batch.new_zeros(*batch.shape[:2], *size)
-        spread[..., *(slice(None, None, stride) for stride in window.stride)] = batch
+        spread[:, :, *(slice(None, None, stride) for stride in window.stride)] = batch
         margins = tuple(extent - 1 - pad for extent, pad in zip(window.extent, window.pad, strict=True))
         columns = patches(spread, Window(window.kernel, (1,) * len(size), margins, window.dilation)).flatten(1, 2)
         mirrored = weight.flip(spatial).unflatten(0, (self.groups, -1)).transpose(1, 2).reshape(self.outputs, -1, 1)

@@ -78,6 +78,8 @@ class Correlation(Layer):
         shifts = torch.arange(self.shifts.start, self.shifts.stop, self.gap, device=device)
         band = (torch.arange(_BLOCK, device=device) * (span + 1) + shifts[:, None]).flatten()
         rows = [(blocks @ reached.narrow(0, y, height)).flatten(3).index_select(3, band) for y in self.shifts]
-        found = torch.cat(rows, 3).unflatten(3, (len(self.shifts) ** 2, _BLOCK))  # (H, N, blocks, displacements, pixel)
+        found: Tensor = torch.cat(rows, 3).unflatten(
+            3, (len(self.shifts) ** 2, _BLOCK)
+        )  # (H, N, blocks, displacements, pixel)
         columns = found.permute(1, 3, 0, 2, 4).flatten(3)
         return columns.index_select(3, torch.arange(width, device=device)).reshape(batch, -1, height, width)

@@ -119,4 +119,5 @@ class L1Loss(Loss):
             sizes = (squares + self.epsilon).clamp(min=1e-30).sqrt()  # the root of 0 has no gradient
         else:
             sizes = errors.abs() * (errors.abs() >= self.plateau) if self.plateau > 0 else errors.abs()
-        return sizes.sum() / ((known.sum() / x.shape[1]).clamp(min=1e-30) if self.per_entry else x.shape[0])
+        total: Tensor = sizes.sum()
+        return total / ((known.sum() / x.shape[1]).clamp(min=1e-30) if self.per_entry else x.shape[0])

@@ -1,6 +1,7 @@
 """What all losses share, and the losses that compare values."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,11 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.base import Layer, Shape, refuse_fields, show_shape
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.schema.messages import enum_name
+
+
+def require_same_counts(first: Sequence[int], second: Sequence[int]) -> None:
+    if first[:1] != second[:1] or math.prod(first) != math.prod(second):
+        raise CaffeCompatError(f"the bottoms' sizes differ: {show_shape(first)} and {show_shape(second)}")
 
 
 class Loss(Layer):
@@ -38,14 +44,12 @@ class Loss(Layer):
             raise CaffeCompatError("ignore_label is not supported in this layer")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        first, second = bottoms[:2]
-        if first[:1] != second[:1] or math.prod(first) != math.prod(second):
-            raise CaffeCompatError(f"the bottoms' sizes differ: {show_shape(first)} and {show_shape(second)}")
+        require_same_counts(*bottoms[:2])
         return [()]
 
     def paired(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Both as float32 in one shape. Caffe asks only for equal counts."""
-        self.top_shapes(tuple(x.shape), tuple(target.shape))
+        require_same_counts(x.shape, target.shape)
         return x.float(), target.float().reshape(x.shape)
 
     def normalized(self, total: Tensor, batch: int, count: int, valid: Tensor | None) -> Tensor:

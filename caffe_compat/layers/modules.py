@@ -87,6 +87,7 @@ def as_layer(module_class: type[nn.Module]) -> type[Layer]:
     """The module's class may set `default_loss_weight`, as a Layer's does."""
     members = {
         "__module__": module_class.__module__,  # so that it is not taken for one of ours
+        "__qualname__": module_class.__qualname__,
         "module_class": module_class,
         "default_loss_weight": getattr(module_class, "default_loss_weight", 0.0),
     }

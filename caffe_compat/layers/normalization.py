@@ -1,5 +1,7 @@
 """Layers that scale values by a measure of their neighbours."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -46,7 +48,7 @@ class LRN(SameShape):
             mean = functional.avg_pool2d(rows, (self.size, 1), 1, (reach, 0)).reshape(x.shape)
         else:
             mean = functional.avg_pool2d(squares, self.size, 1, reach)
-        scale = self.k + self.alpha * mean
+        scale: Tensor = self.k + self.alpha * mean
         if self.beta == 0.75:  # nearly always, and roots are several times quicker than a power
             root = scale.sqrt()
             return (x / (root * root.sqrt())).to(x.dtype)
@@ -57,14 +59,14 @@ class _Standardize(torch.autograd.Function):
     """centred / (deviation + eps), with Caffe's gradient, which unlike the true one is finite for a constant map."""
 
     @staticmethod
-    def forward(context: torch.autograd.function.FunctionCtx, centred: Tensor, eps: float) -> Tensor:
+    def forward(context: Any, centred: Tensor, eps: float) -> Tensor:
         divisor = plus_tiny(centred.square().mean(-1, keepdim=True).sqrt(), eps)
         y = centred / divisor
         context.save_for_backward(y, divisor)
         return y
 
     @staticmethod
-    def backward(context: torch.autograd.function.BackwardCFunction, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         (y, divisor), (gradient,) = context.saved_tensors, gradients
         return (gradient - y * (y * gradient).mean(-1, keepdim=True)) / divisor, None
 
@@ -84,7 +86,7 @@ class MVN(Layer):
         rows = x.float().reshape(*x.shape[: self.kept_axes], -1)
         rows = rows - rows.mean(-1, keepdim=True)
         if self.eps is not None:
-            rows = _Standardize.apply(rows, self.eps)
+            rows = _Standardize.apply(rows, self.eps)  # type: ignore[no-untyped-call]
         return rows.reshape(x.shape).to(x.dtype)
 
 
@@ -109,4 +111,5 @@ class Normalize(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         length = plus_tiny(x.float().square().sum(self.axes, keepdim=True), self.eps).sqrt()
-        return (x / length * self.blobs[0].reshape(-1, *[1] * (x.ndim - 2))).to(x.dtype)
+        scale: Tensor = self.blobs[0].reshape(-1, *[1] * (x.ndim - 2))
+        return (x / length * scale).to(x.dtype)

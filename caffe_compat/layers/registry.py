@@ -13,8 +13,6 @@ from caffe_compat.schema.messages import Message, describe, pb
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
 LAYER_TYPES: dict[str, type[Layer]] = {}
-# The types that users have added. Only those may have blocks that the schema does not know.
-_USER_TYPES: dict[str, str] = {}
 _MOST_LISTED = 20
 
 
@@ -29,18 +27,17 @@ def register_layer(*type_names: str, replace: bool = False) -> Callable[[ModuleC
     def register(module_class: ModuleClass) -> ModuleClass:
         if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
             raise CaffeCompatError(f"the layer type {type_names[0]!r} must be a subclass of torch.nn.Module")
-        home = f"{module_class.__module__}.{module_class.__qualname__}"
         for name in type_names:
-            if name in LAYER_TYPES and not replace and _USER_TYPES.get(name) != home:
-                raise CaffeCompatError(
-                    f"the layer type {name!r} is already registered; to override it, pass replace=True"
-                )
+            if not replace and _home(LAYER_TYPES.get(name, module_class)) != _home(module_class):
+                raise CaffeCompatError(f"the layer type {name!r} is already registered; to override, pass replace=True")
             LAYER_TYPES[name] = module_class if issubclass(module_class, Layer) else as_layer(module_class)
-            if not home.startswith("caffe_compat."):
-                _USER_TYPES[name] = home
         return module_class
 
     return register
+
+
+def _home(module_class: type[nn.Module]) -> str:
+    return f"{module_class.__module__}.{module_class.__qualname__}"
 
 
 def require_known_types(specs: Iterable[Message]) -> None:
@@ -65,8 +62,10 @@ def create_layer(spec: Message) -> Layer:
         spec.top.append(spec.name)  # Caffe lets a loss leave its top unnamed
     _require_count(len(spec.bottom), layer_class.bottoms, "bottom")
     _require_count(len(spec.top), layer_class.tops, "top")
-    for block in spec.custom_block if spec.type not in _USER_TYPES else ():
-        raise CaffeCompatError(f"no field {block.name!r}.{suggest(block.name, spec.DESCRIPTOR.fields_by_name)}")
+    fields = spec.DESCRIPTOR.fields_by_name
+    unknown = [block.name for block in spec.custom_block if block.name not in fields]
+    if unknown and _home(layer_class).startswith("caffe_compat.layers."):
+        raise CaffeCompatError(f"no field {unknown[0]!r}.{suggest(unknown[0], fields)}")
     return layer_class(spec).train(spec.phase == pb.TRAIN)
 
 

@@ -3,8 +3,10 @@
 Most data layers leave sizes to their files. The shapes here then stand in until the caller gives the real ones.
 """
 
+from typing import ClassVar
+
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Shape, Sink, Source, require_positive
+from caffe_compat.layers.base import Count, Shape, Sink, Source, require_positive
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.schema.messages import pb
 
@@ -24,7 +26,7 @@ class Input(Source):
 class Pictures(Source):
     """A batch of pictures, and perhaps a label for each."""
 
-    tops = (1, 2)
+    tops: ClassVar[Count] = (1, 2)
     guesses_channels = guesses_size = False
 
     def picture(self, batch: int, color: bool = True, height: int = 0, width: int = 0) -> Shape:

@@ -1,5 +1,6 @@
 """The schema's message classes, as `pb.NetParameter`, `pb.TRAIN` and so on."""
 
+import copyreg
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,7 +25,19 @@ def _classes() -> SimpleNamespace:
     return SimpleNamespace(**found)
 
 
+def _unpickled(name: str, serialised: bytes) -> Message:
+    return getattr(pb, name).FromString(serialised)
+
+
+def _pickled(message: Message) -> tuple[Any, ...]:
+    """Pickle would look for the class in a generated module, which we do not have."""
+    return _unpickled, (message.DESCRIPTOR.name, message.SerializePartialToString())
+
+
 pb = _classes()
+for _kind in vars(pb).values():
+    if isinstance(_kind, type):
+        copyreg.pickle(_kind, _pickled)
 
 
 def copied(message: Message) -> Message:

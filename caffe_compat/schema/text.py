@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from google.protobuf import text_format
@@ -77,12 +77,23 @@ def _layers(message: Message, blocks: list[_Block]) -> Iterator[tuple[Message, _
         yield from zip(getattr(net, name), (block for block in children if block.name == name), strict=False)
 
 
-def _custom_blocks(layer: _Block) -> list[_Block]:
+def _custom_blocks(layer: _Block, text: str) -> list[_Block]:
+    """The blocks that the schema lacks. A layer that has one is a fork's, so it may also have added to known blocks."""
     known = pb.LayerParameter.DESCRIPTOR.fields_by_name
-    return [block for block in layer.children if block.name not in known] if layer.name == "layer" else []
+    if layer.name != "layer" or all(block.name in known for block in layer.children):
+        return []
+    return [block for block in layer.children if block.name not in known or _has_unknown_fields(block, text)]
 
 
-def _blanked(text: str, blocks: list[_Block]) -> str:
+def _has_unknown_fields(block: _Block, text: str) -> bool:
+    try:
+        text_format.Parse(text[block.start : block.end], pb.LayerParameter())
+    except (text_format.ParseError, ValueError) as error:
+        return block.name.endswith("_param") and bool(_UNKNOWN_FIELD.search(str(error)))
+    return False
+
+
+def _blanked(text: str, blocks: Iterable[_Block]) -> str:
     """The text without those blocks, every other character keeping its line."""
     pieces, position = [], 0
     for block in blocks:
@@ -119,10 +130,10 @@ def parse_text(text: str, kind: Message, origin: PathLike = "prototxt") -> Messa
             text = fill_variables(text)
     blocks = _outline(text, origin)
     inline = [layer for net in blocks if net.name in _INLINE_NETS for layer in net.children]
-    custom = [block for layer in (blocks if kind is pb.NetParameter else inline) for block in _custom_blocks(layer)]
+    custom = {layer.body: _custom_blocks(layer, text) for layer in (blocks if kind is pb.NetParameter else inline)}
     message = kind()
     try:
-        text_format.Parse(_blanked(text, custom), message)
+        text_format.Parse(_blanked(text, itertools.chain(*custom.values())), message)
     except text_format.ParseError as error:
         line = f"line {error.GetLine()}: " if error.GetLine() else ""
         raise CaffeCompatError(f"{origin}: {line}{_reworded(error, kind)}") from None
@@ -130,7 +141,7 @@ def parse_text(text: str, kind: Message, origin: PathLike = "prototxt") -> Messa
         raise CaffeCompatError(f"{origin}: {error}") from None
     for layer, block in _layers(message, blocks):
         layer.source_line = block.line
-        for child in _custom_blocks(block):
+        for child in custom[block.body]:
             layer.custom_block.add(name=child.name, text=text[child.body : child.end - 1])
     return message
 

@@ -7,6 +7,8 @@ from caffe_compat.prototxt.draft import Draft, message_text
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.templates import MULTIPLE
 
+Settings = dict[str, Any]
+
 # Three eighths of the paper's, by level: level n has stride 2^n.
 WIDTHS = {1: 24, 2: 48, 3: 96, 4: 192, 5: 192, 6: 384}
 LOSS_WEIGHTS = {6: 0.05, 5: 0.1, 4: 0.2, 3: 0.4, 2: 1}
@@ -18,7 +20,9 @@ MODEL_INFO = {
     "input": [{"name": "img0", "role": "IMAGE", **PICTURE}, {"name": "img1", "role": "NEXT_IMAGE", **PICTURE}],
     "output": "flow",
 }
-ROUNDED = {"resample_param": {"height_multiple": MULTIPLE, "width_multiple": MULTIPLE}}
+TRAIN: Settings = {"include": {"phase": "TRAIN"}}
+TEST: Settings = {"include": {"phase": "TEST"}}
+ROUNDED: Settings = {"resample_param": {"height_multiple": MULTIPLE, "width_multiple": MULTIPLE}}
 
 
 def _activated(net: Draft, blob: str) -> str:
@@ -30,7 +34,7 @@ def _unit(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, str
 
 
 def _doubled(net: Draft, name: str, bottom: str, outputs: int, **settings: Any) -> str:
-    shape = {"num_output": outputs, "kernel_size": 4, "stride": 2, "pad": 1, "bias_term": False}
+    shape: Settings = {"num_output": outputs, "kernel_size": 4, "stride": 2, "pad": 1, "bias_term": False}
     return net.add(name, "Deconvolution", bottom, **shape, **settings)
 
 
@@ -48,7 +52,7 @@ def _body(net: Draft, first: str, second: str) -> dict[int, str]:
     skips = {2: "conv2a"}
 
     net.note("Features of unit length are compared up to 64 pixels apart.")
-    reach = {"correlation_param": {"kernel_size": 1, "max_displacement": 8, "pad": 8}}
+    reach: Settings = {"correlation_param": {"kernel_size": 1, "max_displacement": 8, "pad": 8}}
     costs = net.add("corr", "Correlation", "features_a", "features_b", **reach)
     costs = net.add("corr_scale", "Power", costs, top=costs, scale=2 * WIDTHS[3])
     blob = net.add("concat3_in", "Concat", _unit(net, "conv_redir", "conv3a", 12, 1), costs)
@@ -65,7 +69,10 @@ def _body(net: Draft, first: str, second: str) -> dict[int, str]:
             smooth = {"group": 2, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
             flow = _doubled(net, f"upsampled_flow{level + 1}", predictions[level + 1], 2, **smooth)
             blob = net.add(f"concat{level}", "Concat", skips[level], _activated(net, coarse), flow)
-        small = {"weight_filler": {"type": "gaussian", "std": 0.001}, "param": [{"lr_mult": 0.2}, {"lr_mult": 0.2}]}
+        small: Settings = {
+            "weight_filler": {"type": "gaussian", "std": 0.001},
+            "param": [{"lr_mult": 0.2}, {"lr_mult": 0.2}],
+        }
         predictions[level] = conv(net, f"predict_flow{level}", blob, 2, **small)
     return predictions
 
@@ -90,25 +97,26 @@ def _train() -> Draft:
     comment = f"$SCENES and $UNSEEN are folders from `caffe-compat synthesize`, with sides that {MULTIPLE} divides."
     net = Draft("flownet", comment, model_info=MODEL_INFO)
     net.note()
-    tops, train, test = ["img0", "img1", "true_flow"], {"include": {"phase": "TRAIN"}}, {"include": {"phase": "TEST"}}
+    tops = ["img0", "img1", "true_flow"]
     augment = {"flip": True, "flip_vertical": True}
-    for source, batch, settings in (("$SCENES", 32, train | {"augment_param": augment}), ("$UNSEEN", 10, test)):
+    for source, batch, settings in (("$SCENES", 32, TRAIN | {"augment_param": augment}), ("$UNSEEN", 10, TEST)):
         data = {"source": source, "batch_size": batch, "label": ["FLOW"]}
         net.add("scenes", "SceneData", top=tops, scene_data_param=data, **settings)
     predictions = _body(net, "img0", "img1")
 
     net.note("The end-point error at each level")
     end_point = {"l2_per_location": True, "normalize_by_num_entries": True}
-    target = net.add("target", "Power", "true_flow", scale=1 / UNIT, **train)
+    target = net.add("target", "Power", "true_flow", scale=1 / UNIT, **TRAIN)
     for level, weight in LOSS_WEIGHTS.items():
-        shrunk = net.add(f"target{level}", "Downsample", target, predictions[level], **train)
-        settings = {"loss_weight": [weight], "l1_loss_param": end_point | {"epsilon": 1e-5}, **train}
+        shrunk = net.add(f"target{level}", "Downsample", target, predictions[level], **TRAIN)
+        settings = {"loss_weight": [weight], "l1_loss_param": end_point | {"epsilon": 1e-5}, **TRAIN}
         net.add(f"loss{level}", "L1Loss", predictions[level], shrunk, **settings)
 
     net.note("In pixels at full size, beside that of predicting no motion")
-    flow, exact = _full_size(net, "flow", predictions[2], **test), {"l1_loss_param": end_point | {"epsilon": 0}}
-    net.add("end_point_error", "L1Loss", flow, "true_flow", **exact, **test)
-    net.add("zero_flow_error", "L1Loss", "true_flow", loss_weight=[0], **exact, **test)
+    flow = _full_size(net, "flow", predictions[2], **TEST)
+    exact: Settings = {"l1_loss_param": end_point | {"epsilon": 0}}
+    net.add("end_point_error", "L1Loss", flow, "true_flow", **exact, **TEST)
+    net.add("zero_flow_error", "L1Loss", "true_flow", loss_weight=[0], **exact, **TEST)
     return net
 
 

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ import caffe_compat
 from caffe_compat import CaffeCompatError
 from caffe_compat.converters.caffemodel import encode_blob, write_caffemodel
 from caffe_compat.converters.fitting import weights_of
+from caffe_compat.layers.registry import LAYER_TYPES
+from caffe_compat.schema.definition import define
+from caffe_compat.schema.messages import pb
+from caffe_compat.schema.text import parse_text
 from tests.layers.golden_cases import CASES, Case, assert_close
 from tests.layers.small_nets import build, layer, noise, run
 
@@ -60,6 +65,22 @@ def test_batch_norm_and_scale_give_the_same_fused_and_apart():
     assert "BatchNorm" in results[0][0].grad_fn.name()
     assert "BatchNorm" not in results[1][0].grad_fn.name()
     torch.testing.assert_close(*results)
+
+
+def test_a_network_can_be_pickled_for_another_process():
+    net, x = build(NORMALISED, x=(2, 3)), noise(2, 3)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(net))(x=x), net(x=x))
+
+
+def test_gradients_match_finite_differences_in_float64():
+    net = build(NORMALISED + layer("BatchNorm", "y", "z"), "train", x=(3, 2, 2, 1)).double()
+    assert torch.autograd.gradcheck(lambda x: net(x=x)["z"], noise(3, 2, 2, 1).double().requires_grad_())
+
+
+@pytest.mark.parametrize("kind", pb.V1LayerParameter.LayerType.keys()[1:])
+def test_each_v1_type_becomes_a_known_one(kind):
+    old = parse_text(f"layers {{ type: {kind} }}", pb.NetParameter)
+    assert define(old, dialect="bvlc").proto.layer[0].type in LAYER_TYPES
 
 
 def test_a_hook_sees_its_own_layers_top():

@@ -97,6 +97,8 @@ def test_cob_needs_its_dialect_named(wild):
 def test_unsupported_layers_are_listed_together(wild):
     with pytest.raises(CaffeCompatError, match=r"\(Grid\).*\(Warp\).*\(NegSquare\).*\(ExpMax\).*--plugin"):
         unfilled(wild / "twhui+LiteFlowNet/models/testing/deploy.prototxt")
+    with pytest.raises(CaffeCompatError, match=r"\(AnnotatedData\).*\(MultiBoxLoss\).*--plugin"):
+        unfilled(wild / "chuanqi305+MobileNet-SSD/train.prototxt", "train")
 
 
 @pytest.mark.slow
