@@ -112,7 +112,7 @@ def _picture(net: Draft, **rules: Any) -> None:
     net.add("data", "Input", shape=[{"dim": [1, 3, 321, 481]}], **rules)
 
 
-def _bsds(net: Draft, batch_size: int, scales: tuple[float, float]) -> None:
+def _bsds(net: Draft, batch_size: int, scales: tuple[float, float], crop: int = 320) -> None:
     """The label is near the share of annotators who drew a boundary within a pixel or two."""
     net.add(
         "bsds",
@@ -128,7 +128,7 @@ def _bsds(net: Draft, batch_size: int, scales: tuple[float, float]) -> None:
             "spread_each": True,
         },
         augment_param={
-            "crop_size": 320,
+            "crop_size": crop,
             "flip": True,
             "rotate": 180,
             "scale": {"min": scales[0], "max": scales[1]},
@@ -165,19 +165,25 @@ def files() -> dict[str, object]:
     teacher.add("teacher/edges", "Sigmoid", logits, include={"phase": "TEST"})
     _loss(teacher, "loss", logits, "label")
 
-    train = _draft("edges", "The student beside its frozen teacher. Needs --plugin transformer.py.", "logits")
-    _bsds(train, 16, (0.55, 1.6))
-    taught, logits = train.add("teacher/edges", "Sigmoid", _teacher(train)), _student(train, 0.5)
-    train.note()
-    _loss(train, "teacher_loss", logits, taught)
-    _loss(train, "label_loss", logits, "label", loss_weight=[0.2])
+    train = _draft("edges", "", "logits")
+    _bsds(train, 8, (0.65, 1.4), crop=224)
+    _loss(train, "loss", _student(train, 0.4), "label")
+
+    distil = _draft("edges", "The student beside its frozen teacher. Needs --plugin transformer.py.", "logits")
+    _bsds(distil, 16, (0.55, 1.6))
+    taught, logits = distil.add("teacher/edges", "Sigmoid", _teacher(distil)), _student(distil, 0.5)
+    distil.note()
+    _loss(distil, "teacher_loss", logits, taught)
+    _loss(distil, "label_loss", logits, "label", loss_weight=[0.2])
 
     return {
         "deploy.prototxt": deploy,
-        "teacher.prototxt": teacher,
         "train.prototxt": train,
+        "teacher.prototxt": teacher,
+        "distil.prototxt": distil,
+        "solver.prototxt": _solver("train.prototxt", base_lr=2e-3, weight_decay=0.05, max_iter=8000, average_share=0.2),
         "teacher_solver.prototxt": _solver("teacher.prototxt", base_lr=2e-5, weight_decay=0.05, max_iter=2000),
-        "solver.prototxt": _solver(
-            "train.prototxt", base_lr=3e-3, weight_decay=0.03, max_iter=10000, freeze=["teacher/*"]
+        "distil_solver.prototxt": _solver(
+            "distil.prototxt", base_lr=3e-3, weight_decay=0.03, max_iter=10000, freeze=["teacher/*"]
         ),
     }
