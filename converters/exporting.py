@@ -89,4 +89,4 @@ def _protect(source: ModelSource, output: Path, *others: Path) -> None:
 
 
 def _written(output: Path, weights: Weights) -> str:
-    return f"{output}: the weights of {len(weights.blobs)} layers, {output.stat().st_size / 1e6:,.1f} MB"
+    return f"{output}: the weights of {len(weights.blobs)} layer(s), {output.stat().st_size / 1e6:,.1f} MB"

@@ -196,14 +196,20 @@ def _picture(boxes: list[_Box], kind: str, direction: str) -> bytes:
     if dpi < 50 and kind not in ("svg", "pdf"):
         raise CaffeCompatError(f"this graph is too large to read as a .{kind} picture; write .svg, .pdf or .dot")
     figure = Figure((width, height))
-    points = {"transform": Affine2D().scale(1 / 72) + figure.dpi_scale_trans}
+    points: dict[str, Any] = {"transform": Affine2D().scale(1 / 72) + figure.dpi_scale_trans}
     figure.add_artist(PathCollection(curves, facecolors="none", edgecolors="#555555", linewidths=0.8, **points))
     figure.add_artist(PolyCollection(arrows, facecolors="#555555", **points))
     colours = [box.colour for box in boxes]
     figure.add_artist(
         PolyCollection(on_page(corners), facecolors=colours, edgecolors="#555555", linewidths=0.6, **points)
     )
-    style = {"family": "DejaVu Sans Mono", "size": _FONT, "ha": "center", "va": "center", "parse_math": False}
+    style: dict[str, Any] = {
+        "family": "DejaVu Sans Mono",
+        "size": _FONT,
+        "ha": "center",
+        "va": "center",
+        "parse_math": False,
+    }
     for box, (x, y) in zip(boxes, on_page(centres), strict=True):
         for number, line in enumerate(box.lines):
             rise = ((len(box.lines) - 1) / 2 - number) * _LINE

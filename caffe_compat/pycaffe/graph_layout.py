@@ -37,13 +37,13 @@ def lay_out(breadths: Sequence[float], parents: Sequence[Sequence[int]], gap: fl
     nodes = [Place(row, breadth) for row, breadth in zip(rows, breadths, strict=True)]
     places = list(nodes)
     trails = [[node] for node in nodes]  # the long edges from one node share their way
-    for node, earlier in zip(nodes, parents, strict=True):
+    for lower, earlier in zip(nodes, parents, strict=True):
         for trail in (trails[parent] for parent in dict.fromkeys(earlier)):
-            while trail[-1].row < node.row - 1:
+            while trail[-1].row < lower.row - 1:
                 places.append(Place(trail[-1].row + 1, 0.0))
                 _link(trail[-1], places[-1])
                 trail.append(places[-1])
-            _link(trail[node.row - 1 - trail[0].row], node)
+            _link(trail[lower.row - 1 - trail[0].row], lower)
         if len(places) > MAX_PLACES:
             raise CaffeCompatError("this graph has too many long edges for a picture; write a .dot file")
 

@@ -22,13 +22,14 @@ from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.files import PathLike
 from caffe_compat.layers.host_blob import Array, Blob, BlobVec
-from caffe_compat.layers.python import IN_PYCAFFE
+from caffe_compat.layers.python import IN_PYCAFFE, Python
 from caffe_compat.layers.python import UserLayer as Layer
 from caffe_compat.models import ModelSource
 from caffe_compat.pycaffe import TEST, TRAIN, process
 from caffe_compat.pycaffe.passes import Passes
 from caffe_compat.pycaffe.shortcut import Shortcut
 from caffe_compat.pycaffe.weight_blob import WeightBlob
+from caffe_compat.pycaffe.wiring import Node
 from caffe_compat.schema.definition import read_definition
 from caffe_compat.schema.state import net_state
 from caffe_compat.schema.text import read_prototxt
@@ -60,6 +61,9 @@ class Net:
 
     `module` is the torch module that does the work.
     """
+
+    outputs: list[str]
+    _shortcut: Shortcut | None = None
 
     def __init__(self, network_file: PathLike, *arguments: Any, **options: Any) -> None:
         if arguments and not isinstance(arguments[0], int):
@@ -104,13 +108,13 @@ class Net:
 
     def _attach(self, passes: Passes) -> None:
         self.module, self.passes = passes.module, passes
-        self._shortcut: Shortcut | None = None
         self.blobs: OrderedDict[str, Blob] = OrderedDict(passes.blobs)
         self._layer_names = [node.name for node in passes.nodes]
         self._blob_names = list(self.blobs)
-        self.layers = [LayerView(node.type, BlobVec(passes.weights_of(node))) for node in passes.nodes]
+        weights = [BlobVec(passes.weights_of(node)) for node in passes.nodes]
+        self.layers = [_layer_view(node, blobs) for node, blobs in zip(passes.nodes, weights, strict=True)]
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
-        self.params = OrderedDict((name, layer.blobs) for name, layer in self.layer_dict.items() if layer.blobs)
+        self.params = OrderedDict(pair for pair in zip(self._layer_names, weights, strict=True) if pair[1])
         self.top_names = OrderedDict((node.name, node.tops) for node in passes.nodes)
         self.bottom_names = OrderedDict((node.name, node.bottoms) for node in passes.nodes)
         self.inputs = [top for node in passes.nodes if node.type == "Input" for top in node.tops]
@@ -250,6 +254,11 @@ class Net:
         for start in range(0, len(next(iter(arrays.values()), ())), size):
             parts = {name: np.asarray(array[start : start + size]) for name, array in arrays.items()}
             yield {name: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)) for name, x in parts.items()}
+
+
+def _layer_view(node: Node, blobs: BlobVec) -> LayerView | Layer:
+    """A Python layer is the user's own object, whose methods scripts call."""
+    return node.step.layer.user if node.step and isinstance(node.step.layer, Python) else LayerView(node.type, blobs)
 
 
 def _copies(results: Mapping[str, Array]) -> dict[str, Array]:

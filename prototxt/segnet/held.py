@@ -45,14 +45,14 @@ def write_arrays(
         if following is None or previous is None:
             raise CaffeCompatError(f"{scene.image}: has no neighbouring frame")
         image, truth = read_image(scene.image), scene.classes or scene.objects[0].path
-        planes = {
+        labels = require_size(read_labels(truth), truth, image, scene.image)
+        planes: dict[str, Array] = {
             "data": image,
             "edges": np.dstack([edge_bytes(frame) for frame in (previous, scene.image, following)]),
             "flow": Moment(image, read_image(following), estimate=dis_flow).flow.astype(np.float16),
             "motion": require_size(to_bytes(motion(scene)), Path("its motion boundaries"), image, scene.image),
-            "label": require_size(read_labels(truth), truth, image, scene.image).clip(0, 255 if scene.classes else 1),
+            "label": labels.clip(0, 255 if scene.classes else 1).astype(np.uint8),
         }
-        planes["label"] = planes["label"].astype(np.uint8)
         return {name: np.atleast_3d(array).transpose(2, 0, 1) for name, array in planes.items()}
 
     rows = list(in_threads(arrays, scenes))

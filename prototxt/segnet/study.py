@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import dataclass, replace
 from functools import cache
@@ -63,16 +63,19 @@ class Study:
     imagenet: Path | None = None
     device: str | None = None
 
-    def claim_folder(self, datasets: Iterable[DataSet]) -> None:
+    def claim_folder(self, datasets: Sequence[DataSet]) -> None:
         """Make sure that the data is there, and that the folder holds no other study."""
-        records = {"study": replace(self, folder=Path(), device=None, imagenet=None)} | {x.name: x for x in datasets}
-        for name, settings in records.items():
-            if (path := self.folder / f"{name}.txt").exists() and read_text(path) != f"{settings}\n":
-                raise CaffeCompatError(f"{self.folder}: holds a study with other settings; choose a new folder")
-            for split in settings.splits if isinstance(settings, DataSet) else ():
-                labelled_scenes(settings.source, split)
-        for name, settings in records.items():
-            write_text(self.folder / f"{name}.txt", f"{settings}\n")
+        for data in datasets:
+            for split in data.splits:
+                labelled_scenes(data.source, split)
+        records = {f"{data.name}.txt": f"{data}\n" for data in datasets}
+        records["study.txt"] = f"{replace(self, folder=Path(), device=None, imagenet=None)}\n"
+        if self.imagenet:
+            records["imagenet.txt"] = f"{self.imagenet.name}\n"
+        if any((self.folder / name).exists() and read_text(self.folder / name) != x for name, x in records.items()):
+            raise CaffeCompatError(f"{self.folder}: holds a study with other settings; choose a new folder")
+        for name, text in records.items():
+            write_text(self.folder / name, text)
 
     def arrays_file(self, data: DataSet, split: str) -> Path:
         return self.folder / data.name / f"{split}.npz"

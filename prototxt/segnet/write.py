@@ -33,7 +33,7 @@ _STAGES_NOTE = (
     "With no stage it takes RGB. The stage `edges`, `flow` or `motion` adds the edge maps of three neighbouring "
     "frames, optical flow, or a motion-boundary map."
 )
-_WITHOUT_EXTRAS = {"exclude": [{"stage": stage} for stage in EXTRAS]}
+_WITHOUT_EXTRAS: dict[str, Any] = {"exclude": [{"stage": stage} for stage in EXTRAS]}
 
 
 def _normalised(net: Draft, name: str, bottom: str, width: int, learning: bool, kernel: int = 3, **more: Any) -> str:
@@ -127,7 +127,7 @@ DESIGNS = {
     "resnet_": Design(
         "ResNet-18 with a light decoder: the most accurate segmenter here",
         resnet,
-        "Start from ImageNet: -weights with the model.safetensors of timm/resnet18.a1_in1k.",
+        "Start from ImageNet: -weights with the model.safetensors of timm/resnet18.tv_in1k.",
         {"type": "AdamW", "base_lr": 0.0015, "weight_decay": 0.02, "lr_policy": "cosine", "warmup_share": 0.04}
         | {"max_iter": 6000, "snapshot": 2000, "average_share": 0.1, "precision": "fast"},
         {"split": "train+val", "batch_size": 8},

@@ -217,8 +217,10 @@ def test_stock_caffe_and_opencv_4_give_aligned_maps(stored, cli, shared, caffe_p
 
 OURS = """
 input: "x" input_shape { dim: [1, 2, 8, 8] }
-layer { name: "a" type: "Pooling" bottom: "x" top: "a" pooling_param { kernel_size: 3 stride: 2 pad: 1 round_mode: FLOOR } }
-layer { name: "b" type: "Pooling" bottom: "x" top: "b" pooling_param { kernel_size: 5 stride: 2 pad: 2 ceil_mode: false } }
+layer { name: "a" type: "Pooling" bottom: "x" top: "a"
+  pooling_param { kernel_size: 3 stride: 2 pad: 1 round_mode: FLOOR } }
+layer { name: "b" type: "Pooling" bottom: "x" top: "b"
+  pooling_param { kernel_size: 5 stride: 2 pad: 2 ceil_mode: false } }
 layer { name: "y" type: "MaxSelection" bottom: "a" bottom: "b" top: "y" }
 """
 

@@ -135,6 +135,7 @@ def solvers():
         key = make.__name__
         for blob in solver.net.params["fc"]:
             blob.data[...] = random.randn(*blob.data.shape)
+        solver.net.layers[0].random.seed(7)
         solver.step(3)
         note_all(key, solver.net, diffs=False)
         note(f"{key} tested", solver.test_nets[0].blobs["loss"].data)
