@@ -118,8 +118,7 @@ def _are_label_maps(pairs: Sequence[Pair]) -> bool:
     )
     if np.isin(predicted, (0, 1, WHITE)).all():  # masks, or boundaries cut at a threshold
         return true.size <= 3 and picture_kind(predictions) == "masks"
-    few = predicted[-1] <= 2 * true[true != WHITE].max(initial=0) + 1
-    return bool(few or (predicted.size < 64 and picture_kind(predictions) == "masks"))
+    return bool(predicted[predicted != WHITE].max() <= 2 * true[true != WHITE].max(initial=0) + 1)
 
 
 def _score_label_files(pairs: Sequence[Pair], settings: Settings, predict: Reader) -> LabelScores:

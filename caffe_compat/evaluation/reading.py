@@ -67,19 +67,22 @@ def is_picture(path: Path) -> bool:
 
 
 def picture_kind(paths: Sequence[Path]) -> PictureKind:
-    """Judged on a few of the files. When eroded, regions keep much of their area and lines next to nothing."""
-    marked = inner = 0
-    for path in filter(is_picture, sample_of(paths)):
+    """Judged on a few files that are not blank. Lines cover little of a picture, and vanish when eroded."""
+    marked = inner = pixels = judged = 0
+    for path in filter(is_picture, dict.fromkeys([*sample_of(paths), *paths])):
         labels = read_regions(path).astype(np.float32)
         foreground = labels != _background(labels)
-        window = np.ones((5, 5), np.uint8)
-        marked += int(foreground.sum())
-        inner += int((foreground & (cv2.erode(labels, window) == cv2.dilate(labels, window))).sum())
-    return "masks" if inner > marked / 4 else "lines"
+        if foreground.any():
+            window = np.ones((5, 5), np.uint8)
+            inner += int((foreground & (cv2.erode(labels, window) == cv2.dilate(labels, window))).sum())
+            marked, pixels, judged = marked + int(foreground.sum()), pixels + labels.size, judged + 1
+        if judged == _FILES_SAMPLED:
+            break
+    return "masks" if inner > marked / 4 or marked > 0.4 * pixels else "lines"
 
 
 def sample_of(paths: Sequence[Path]) -> Sequence[Path]:
-    return paths[:: -(-len(paths) // _FILES_SAMPLED)]
+    return paths[:: max(-(-len(paths) // _FILES_SAMPLED), 1)]
 
 
 def _background(labels: Array) -> float:

@@ -174,3 +174,11 @@ def test_scoring_needs_no_torch(save, disc):
     program = "import sys; sys.modules['torch'] = None; from caffe_compat.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "evaluate", "pred", "truth"], capture_output=True, text=True)
     assert done.returncode == 0 and "ODS" in done.stdout, done.stderr
+
+
+def test_speckled_label_maps_and_faint_boundary_maps_are_told_apart(save, disc, scores):
+    true, predicted = np.random.default_rng(0).integers(0, 5, (2, 30, 30), np.uint8)
+    save("classes/a.png", true), save("labels/a.png", predicted)
+    assert scores("labels", "classes")["global_average"] == pytest.approx((true == predicted).mean())
+    save("masks/a.png", disc[0]), save("faint/a.png", disc[2] // 8 + 1)
+    assert "ODS" in scores("faint", "masks")

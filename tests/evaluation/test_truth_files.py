@@ -113,3 +113,7 @@ def test_a_truncated_matlab_file_is_refused(tmp_path_factory, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(CaffeCompatError, match=r"a\.mat"):
         read_truth(path)
+
+
+def test_blank_files_do_not_decide_between_masks_and_lines(save, disc):
+    assert picture_kind([save(f"{number}.png", disc[0] * (number == 1)) for number in range(20)]) == "masks"
