@@ -14,6 +14,7 @@ from caffe_compat.schema.messages import pb
 from caffe_compat.schema.state import net_state
 from caffe_compat.training import nets
 from caffe_compat.training.processes import training_device, worker_count
+from caffe_compat.training.settings import split_stages
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def open_fed_net(
     path = source.weights_file(download=needs_weights)
     weights = None if path is None else read_weights(path)
     definition = read_definition(source.path, source.dialect, weights.types.values() if weights else ())
-    state = net_state(definition.proto, phase, source.level, source.stages)
+    state = net_state(definition.proto, phase, source.level, split_stages(source.stages))
     definition.proto.state.CopyFrom(state)
     nets.apply_changes([definition], changes)
     if data:

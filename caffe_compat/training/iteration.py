@@ -36,6 +36,13 @@ def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
         yield
 
 
+def seed_layers(device: torch.device, seed: int) -> None:
+    """Seed the one generator that Dropout and its like draw from on that device."""
+    (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
+        seed
+    )
+
+
 def channels_last(blobs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     layout = torch.channels_last
     return {name: blob.contiguous(memory_format=layout) if blob.ndim == 4 else blob for name, blob in blobs.items()}
@@ -88,20 +95,20 @@ class Iteration:
         self.differentiated = [param.tensor for param in fed.net.params if param.tensor.requires_grad]
         # The SegNet fork's BN overwrites its gradient where other layers add to theirs.
         self.overwritten = [param.tensor for param in fed.net.params if param.layer.spec.type == "BN"]
-        self.generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
         self.parallel: DistributedDataParallel | None = None
-        if team.size > 1 and self.updater.weights:
+
+    def join_processes(self) -> None:
+        """All processes must call this together. Each then has the leader's weights."""
+        if self.team.size > 1 and self.updater.weights:
             warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
-            self.parallel = DistributedDataParallel(self.forward, broadcast_buffers=False, find_unused_parameters=True)
+            self.parallel = DistributedDataParallel(self.forward, find_unused_parameters=True)
 
     def __call__(self, batches: Sequence[Mapping[str, Tensor]], seeds: Sequence[int] = ()) -> Tensor:
         """`seeds`, if given, are for each pass's random layers."""
         values = []
         for number, batch in enumerate(batches):
             if seeds:
-                self.generator.manual_seed(seeds[number])
+                seed_layers(self.feed.device, seeds[number])
             for weights in self.overwritten if number else self.differentiated:
                 weights.grad = None
             with self.parallel.no_sync() if self.parallel and number < len(batches) - 1 else nullcontext():

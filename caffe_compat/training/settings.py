@@ -91,6 +91,11 @@ def read_settings(path: PathLike, changes: Iterable[str] = ()) -> Settings:
     return Settings(proto, str(path))
 
 
+def split_stages(stages: Iterable[str]) -> list[str]:
+    """Caffe's -stage takes several, joined by commas."""
+    return [name for each in stages for name in each.split(",")]
+
+
 def overridden(
     settings: Settings,
     stages: Iterable[str] = (),
@@ -105,7 +110,7 @@ def overridden(
     except ValueError as error:
         raise CaffeCompatError(str(error)) from None
     proto.freeze.extend(freeze)
-    if state := pb.NetState(stage=stages, level=level).SerializeToString():
+    if state := pb.NetState(stage=split_stages(stages), level=level).SerializeToString():
         for _ in range(len(proto.test_state), len(proto.test_iter)):
             proto.test_state.add()
         for each in (proto.train_state, *proto.test_state):

@@ -24,7 +24,14 @@ from caffe_compat.training import nets, schedule
 from caffe_compat.training.checks import check_data, require_loss
 from caffe_compat.training.class_weights import weight_classes
 from caffe_compat.training.graphs import EAGER_ITERATIONS, Replayer, can_replay
-from caffe_compat.training.iteration import Iteration, arithmetic, channels_last, lower_precision, scalar_outputs
+from caffe_compat.training.iteration import (
+    Iteration,
+    arithmetic,
+    channels_last,
+    lower_precision,
+    scalar_outputs,
+    seed_layers,
+)
 from caffe_compat.training.journal import Journal, Record
 from caffe_compat.training.processes import join_team, training_device, worker_count
 from caffe_compat.training.settings import Settings, checked, read_settings
@@ -129,6 +136,7 @@ class Solver:
         if self._prepared:
             return
         fill_frozen_upsampling(self.net)
+        self.iteration.join_processes()
         check_data(self.fed)
         for index in self._scheduled_tests if self.team.leads else ():
             check_data(self.test_net(index))
@@ -187,7 +195,7 @@ class Solver:
         seeds = [self._seed(0, number) for number in numbers[self.team.rank :: self.team.size]]
         batches = [{**self.inputs, **self.feed.read()} for _ in seeds]
         if self.replayer and not self.keep:
-            iteration.generator.manual_seed(seeds[0])
+            seed_layers(self.device, seeds[0])
             values = self.replayer(batches)
         else:
             values = iteration(batches, seeds)
@@ -246,7 +254,7 @@ class Solver:
         fed = self.test_net(index)
         inputs = {name: blob for name, blob in self.inputs.items() if name in fed.net.inputs}
         with self._own_random_state():
-            self.iteration.generator.manual_seed(self._seed(1, self.run.tests, index))
+            seed_layers(self.device, self._seed(1, self.run.tests, index))
             return score(fed, self.param.test_iter[index], self.param.precision, inputs)
 
     def test_all(self) -> None:
@@ -338,7 +346,7 @@ class Solver:
             types.append("BatchNorm")
         precision = self.param.precision
         with arithmetic(precision, self.device), lower_precision(precision, self.device), self._own_random_state():
-            self.iteration.generator.manual_seed(self._seed(2))
+            seed_layers(self.device, self._seed(2))
             weights.blobs |= measured_blobs(self.net, self.batches(self.param.statistics_iter), types)
         self._require_finite(weights)
         return weights

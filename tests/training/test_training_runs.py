@@ -79,6 +79,19 @@ def test_a_signal_snapshots_and_the_run_resumes_exactly(project, difference, num
         assert ours | {"seconds": ""} == unbroken | {"seconds": ""}
 
 
+def test_sighup_snapshots_and_goes_on(project):
+    train(project(), watch=signalling_at(3, signal.SIGHUP))
+    assert sorted(path.stem for path in Path("out").glob("*.solverstate")) == ["run_iter_3", "run_iter_8"]
+
+
+def test_the_progress_bar_shows_the_loss(project, cli, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = cli("train", "-solver", "solver.prototxt", "--set", "display=4").err
+    assert "iteration 7, loss" in shown
+    assert "Iteration 4 " in shown
+
+
 def test_resuming_a_finished_run_changes_nothing(project, difference):
     settings = project(EVERYTHING, middle=["norm", "drop"])
     train(settings).rename("first.caffemodel")
@@ -223,15 +236,16 @@ def test_a_run_killed_at_a_random_moment_resumes(project, difference, number):
 
 @pytest.mark.slow
 def test_two_processes_equal_twice_the_iter_size(project, difference):
-    changes = f"{EVERYTHING} clip_gradients: 100".replace('"AdamW"', '"SGD"')
+    changes = f"{EVERYTHING} clip_gradients: 20".replace('"AdamW"', '"SGD"')
     alone = train(project(changes, "iter_size=4", "snapshot_prefix=alone", middle=["norm", "drop"]))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*launcher, *TRAIN[1:], "--set", changes], check=True, env=environment, timeout=280)
+    subprocess.run([*launcher, *TRAIN[1:], "--set", changes], check=True, env=environment, timeout=120)
     one, two = (read_weights(path).blobs for path in (alone, "out/run.caffemodel"))
     for key in one.keys() - {"norm"}:  # each process has its own statistics
-        np.testing.assert_allclose(one[key][0], two[key][0], atol=1e-5)
+        for ours, expected in zip(two[key], one[key], strict=True):
+            np.testing.assert_allclose(ours, expected, atol=1e-5)
     assert read_state("out/run_iter_8.solverstate").run.batches == 32

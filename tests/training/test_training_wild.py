@@ -14,7 +14,7 @@ from caffe_compat.converters.formats import read_weights, write_weights
 from caffe_compat.converters.stored import Weights
 from caffe_compat.schema.messages import pb
 from caffe_compat.training.run import train
-from caffe_compat.training.settings import read_settings
+from caffe_compat.training.settings import checked, read_settings
 
 pytestmark = pytest.mark.slow
 
@@ -79,12 +79,17 @@ def test_our_hed_recipe_reads_bsds_as_it_comes(shared, tmp_path, cli):
     assert cli("check", "--model", "hed", "--weights", tmp_path / "hed.caffemodel").status == 0
 
 
+def test_public_solvers_are_accepted(shared):
+    paths = sorted((shared / "caffe/wild").rglob("*solver*.prototxt"))
+    assert {checked(read_settings(path).proto).type for path in paths} >= {"SGD", "Adam"}
+
+
 def test_lenet_learns_from_lmdb(shared, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     for part in ("train", "test"):
         write_digits(tmp_path / f"examples/mnist/mnist_{part}_lmdb", (1, 28, 28))
     solver = shared / "caffe/wild/BVLC+caffe/examples/mnist/lenet_consolidated_solver.prototxt"
-    run = cli("train", "-solver", solver, "-iterations", 60, "--set", "test_iter: 2 test_interval: 60")
+    run = cli("train", "-solver", solver, "-iterations", 60, "--set", "test_iter: [2, 1] test_interval: 60")
     assert "accuracy = 1," in run.err, run.err
 
 
