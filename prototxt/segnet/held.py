@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from caffe_compat.data.layouts import read_scenes
 from caffe_compat.data.loader import Batch, Feed
@@ -64,9 +65,16 @@ def write_arrays(
 
 
 @cache
-def held(path: Path, name: str, device: torch.device) -> Tensor:
+def held(path: Path, name: str, device: torch.device, shrink: int = 1) -> Tensor:
+    """One of a file's arrays, with its sides divided by `shrink`."""
     with np.load(path) as arrays:
-        return torch.from_numpy(arrays[name]).to(device)
+        values = torch.from_numpy(arrays[name])
+    if shrink > 1 and name == "label":
+        values = functional.interpolate(values, [-(-side // shrink) for side in values.shape[2:]], mode="nearest-exact")
+    elif shrink > 1:
+        values = torch.cat([functional.avg_pool2d(part.float(), shrink, ceil_mode=True) for part in values.split(16)])
+        values = values.half()
+    return values.to(device)
 
 
 class HeldFeed(Feed):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from caffe_compat.converters.fitting import apply_weights
 from caffe_compat.converters.formats import read_weights, write_weights
@@ -62,6 +63,8 @@ class Study:
     edges: str = "edges"
     imagenet: Path | None = None
     device: str | None = None
+    # The networks see pictures this many times smaller. Scores are always taken at full size.
+    shrink: int = 1
 
     def claim_folder(self, datasets: Sequence[DataSet]) -> None:
         """Make sure that the data is there, and that the folder holds no other study."""
@@ -106,7 +109,7 @@ class Study:
         vgg = read_weights(self.imagenet)
         if self.network != "segnet/narrow" or not vgg.imagenet_layer:
             return self.imagenet
-        pictures = held(self.arrays_file(data, data.splits[0]), "data", torch.device("cpu"))
+        pictures = held(self.arrays_file(data, data.splits[0]), "data", torch.device("cpu"), self.shrink)
         sample = {"data": pictures[:: -(-len(pictures) // _FITTING_PICTURES)]}
         feed = HeldFeed(sample, self._deploy(data).proto.model_info, _FITTING_PICTURES)
         write_weights(path, narrowed(vgg, next(feed.in_order())["data"]))
@@ -118,9 +121,8 @@ class Study:
         return definition
 
     def _feed(self, run: Run, split: str, device: torch.device) -> HeldFeed:
-        arrays = {
-            name: held(self.arrays_file(run.data, split), name, device) for name in ("data", *run.stages, "label")
-        }
+        path = self.arrays_file(run.data, split)
+        arrays = {name: held(path, name, device, self.shrink) for name in ("data", *run.stages, "label")}
         return HeldFeed(arrays, self._deploy(run.data).proto.model_info, BATCH_SIZE, run.seed)
 
     def solver(self, run: Run) -> Solver:
@@ -168,8 +170,10 @@ class Study:
         net.to(device)
         feed = self._feed(run, run.data.splits[1], device)
         batches = (channels_last({name: batch[name] for name in net.inputs}) for batch in feed.in_order())
-        found = torch.cat([net(batch)["prob"].argmax(1).byte() for batch in batches]).cpu().numpy()
-        return score_labels(found, feed.arrays["label"][:, 0].cpu().numpy(), classes=run.data.classes).summary()
+        truth = held(self.arrays_file(run.data, run.data.splits[1]), "label", torch.device("cpu"))[:, 0].numpy()
+        scores = (functional.interpolate(net(batch)["prob"], truth.shape[1:], mode="bilinear") for batch in batches)
+        found = torch.cat([each.max(1).indices.byte() for each in scores]).cpu().numpy()
+        return score_labels(found, truth, classes=run.data.classes).summary()
 
     def perform_all(self, runs: Sequence[Run], pool: Executor, jobs: int) -> None:
         """In the order given, as far as each has the earlier run that it needs."""

@@ -25,6 +25,7 @@ def command(
     edges: Annotated[str, typer.Option(help="The model behind +3edges.")] = "edges",
     iterations: Annotated[int, typer.Option(min=1, help="Of a training on CamVid, in batches of 6.")] = 2000,
     davis_iterations: Annotated[int, typer.Option(min=1, help="Of a training on DAVIS.")] = 1000,
+    shrink: Annotated[int, typer.Option(min=1, max=8, help="Divide the pictures' sides by this, to save time.")] = 1,
     seeds: Annotated[int, typer.Option(min=1, max=100)] = 3,
     jobs: Annotated[int, typer.Option(min=1, max=64, help="Trainings at a time.")] = 1,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None,
@@ -37,7 +38,7 @@ def command(
         raise CaffeCompatError("give --camvid, --davis or both")
     if imagenet and network == "segnet/basic":
         raise CaffeCompatError("SegNet-Basic has no VGG-16 in it, so it cannot start from --imagenet")
-    study = Study(output, network, boundaries, boundary_weights, edges, imagenet, device)
+    study = Study(output, network, boundaries, boundary_weights, edges, imagenet, device, shrink)
     study.claim_folder(datasets)
     runs = runs_of(datasets, (1, 2) if imagenet else (1,), seeds)
     with worker_pool(jobs) as pool:

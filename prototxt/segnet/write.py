@@ -108,6 +108,8 @@ class Design:
     solver: dict[str, Any]
     scenes: dict[str, Any]
     augment: dict[str, Any] | None = None
+    # The loss counts these classes this many times.
+    emphasis: dict[str, float] | None = None
 
 
 _PAPER = {"type": "SGD", "base_lr": 0.1, "lr_policy": "fixed", "momentum": 0.9, "weight_decay": 0.0005}
@@ -133,6 +135,7 @@ DESIGNS = {
         {"split": "train+val", "batch_size": 8},
         {"crop_size": 352, "flip": True, "scale": {"min": 0.8, "max": 1.6}, "photometric_share": 0.6}
         | {"gamma": {"min": 0.7, "max": 1.4}, "color": {"min": 0.9, "max": 1.1}, "contrast": {"min": -0.2, "max": 0.2}},
+        dict.fromkeys(("pole", "sign", "fence", "pedestrian", "bicyclist"), 2.5),
     ),
 }
 
@@ -175,7 +178,10 @@ def train(design: Design) -> Draft:
         net.add("scenes", "SceneData", top=["data", stage, "label"], include={"stage": stage}, **scenes | maps)
     scores = _scores(net, design, learning=True)
     net.note()
-    net.add("loss", "SoftmaxWithLoss", scores, "label", loss_param={"ignore_label": VOID})
+    loss: dict[str, Any] = {"ignore_label": VOID}
+    if design.emphasis:
+        loss |= {"weight_by_label_freqs": True, "class_weighting": [design.emphasis.get(name, 1) for name in CAMVID]}
+    net.add("loss", "SoftmaxWithLoss", scores, "label", loss_param=loss)
     return net
 
 

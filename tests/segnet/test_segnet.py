@@ -85,7 +85,7 @@ def test_table_2_starts_from_imagenet_and_the_earlier_runs_filter(study, tmp_pat
         "caffe_compat.prototxt.segnet.study.read_weights",
         lambda path: random_vgg() if path == tmp_path else read_weights(path),
     )
-    study = Study(study.folder, imagenet=tmp_path, device="cpu")
+    study = Study(study.folder, imagenet=tmp_path, device="cpu", shrink=2)
     second = Run(DataSet.camvid(data.source, 1), 2, "motion", 1)
     study.perform(second.earlier)
     monkeypatch.setattr("caffe_compat.training.solver.Solver.solve", lambda solver: None)
