@@ -17,6 +17,10 @@ class Unavailable(Exception):
     """A topic cannot run on this machine. The runner prints the reason and goes on."""
 
 
+class Seconds(float):
+    """What a runner returns if it has timed itself."""
+
+
 def interpreter(variable: str) -> str:
     """The Python that PEERS_PYTHON or CAFFE_PYTHON names."""
     if not Path(os.environ.get(variable, "")).is_file():
@@ -47,8 +51,8 @@ def race(
             time.sleep(pause)
             for _ in range(calls):
                 start = time.perf_counter()
-                runner()
-                seconds[name].append(time.perf_counter() - start)
+                result = runner()
+                seconds[name].append(result if isinstance(result, Seconds) else time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 

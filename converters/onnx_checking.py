@@ -1,6 +1,7 @@
 """Running an ONNX model beside the network that it came from."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from caffe_compat.converters.onnx_session import NotExportable, runtime, runtime_errors, session_options
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import show_shape
+from caffe_compat.layers.base import Layer, as_tuple, show_shape
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import Message
 from caffe_compat.schema.signature import Blobs, Shape
@@ -49,6 +50,19 @@ def run_net(net: Net, inputs: Blobs, outputs: Sequence[str]) -> list[NDArray[Any
             for blob, before in zip(statistics, saved, strict=True):
                 blob.copy_(before)
     return [top.detach().float().cpu().numpy() for top in tops.values()]
+
+
+def require_half_range(net: Net, inputs: Blobs, outputs: Sequence[str]) -> None:
+    """A CPU computes an fp16 model largely in fp32, so only a GPU would show that a blob overflows."""
+
+    def check(layer: Layer, bottoms: object, tops: Any) -> None:
+        if (first := as_tuple(tops)[0]).numel() and (largest := first.abs().max()) > torch.finfo(torch.float16).max:
+            raise NotExportable(f"its values reach {largest:.2g}, which fp16 cannot hold")
+
+    with ExitStack() as hooks:
+        for step in net.steps:
+            hooks.enter_context(step.layer.register_forward_hook(check))
+        run_net(net, inputs, outputs)
 
 
 def trial(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from caffe_compat.converters.calibration import Calibration, Deviation
-from caffe_compat.converters.onnx_checking import Runner, require_equal, run_net, trial
+from caffe_compat.converters.onnx_checking import Runner, require_equal, require_half_range, run_net, trial
 from caffe_compat.converters.onnx_int8 import quantised
 from caffe_compat.converters.onnx_metadata import Metadata
 from caffe_compat.converters.onnx_model import DEFAULT_OPSET, OLDEST_OPSET, build_model
@@ -108,6 +108,8 @@ def convert(
         raise CaffeCompatError("int8 needs sample inputs: pass a calibration")
     usage = analysis.signature.model_info if info is None else info
     trials = [trial(net, shapes, names, usage) for shapes in analysis.freedom.check_shapes()]
+    if numbers == "fp16":
+        require_half_range(net, trials[0][0], names)
     floats = "fp16" if numbers == "fp16" else "fp32"
     with located(origin):
         built_in = BuiltIn.plan(usage, analysis.graph) if preprocess else BuiltIn({})

@@ -32,9 +32,11 @@ def quantised(model: onnx.ModelProto, samples: Sequence[Blobs]) -> onnx.ModelPro
     from onnxruntime import quantization
 
     shapes = {constant.name: constant.dims for constant in model.graph.initializer}
+    shuffles = {node.input[0]: node.attribute for node in model.graph.node if node.op_type == "DepthToSpace"}
     chosen: dict[str, str] = {}
     for node in model.graph.node:
-        heavy = node.op_type == "Conv" and shapes.get(node.input[1], [0])[0] >= _FEWEST_OUTPUTS
+        subpixels = next((each.i**2 for each in shuffles.get(node.output[0], ()) if each.name == "blocksize"), 1)
+        heavy = node.op_type == "Conv" and shapes.get(node.input[1], [0])[0] >= _FEWEST_OUTPUTS * subpixels
         if heavy or (node.op_type in _FOLLOWERS and chosen.keys() >= set(node.input)):
             chosen[node.output[0]] = node.name
     if not chosen:

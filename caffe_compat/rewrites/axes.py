@@ -1,7 +1,8 @@
 """Which axes of its inputs a graph lets vary. No layer declares that, so other sizes are simply tried."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.rewrites.graph import Graph
@@ -51,7 +52,18 @@ class Freedom:
     def dimensions(self, value: str) -> list[int | str]:
         """Each axis's size, or a name if it varies. Axes that are always equal share the name."""
         rank = len(self.trials[0][value])
+        if value in self._unforeseeable:
+            return [f"{value.partition('~')[0]}_D{axis}" for axis in range(rank)]
         return [self._dimension(value, axis) for axis in range(rank)]
+
+    @cached_property
+    def _unforeseeable(self) -> set[str]:
+        """The values whose sizes depend on what is in the picture, such as a list of detections."""
+        found = {name for node, layer in self.graph.opaque if layer.sizes_vary for name in node.outputs}
+        for node in self.graph.nodes:
+            if found.intersection(node.inputs):
+                found.update(node.outputs)
+        return found
 
     def _dimension(self, value: str, axis: int) -> int | str:
         def history(name: str, index: int) -> list[int]:
@@ -103,24 +115,31 @@ def find_freedom(graph: Graph, fixed: Collection[str] = ()) -> Freedom:
     axes = [(name, axis) for name, shape in declared.items() if name not in fixed for axis in range(len(shape))]
     groups: list[Group] = []
     trials, other = [graph.shapes()], declared
-    for name, axis in axes:
-        if any((name, axis) in group for group in groups):
-            continue
-        size = declared[name][axis]
+    while axes:
+        (name, axis), size = axes[0], declared[axes[0][0]][axes[0][1]]
         sizes = [each for each in dict.fromkeys((2 * size, size + 1, size - 1, size + 64, size + 1024)) if each > 0]
-        fellows = [(each, at) for each, at in axes if at == axis]
-        alike = [(each, at) for each, at in fellows if len(declared[each]) == len(declared[name])]
-        for group in dict.fromkeys(map(tuple, ([(name, axis)], alike, fellows))):
-            if group[0] != (name, axis):
-                continue
-            worked = [found for each in sizes if (found := _tried(graph, _with_size(declared, group, each)))]
-            if worked:
-                groups.append(group)
-                trials += worked
-                changed = _with_size(other, group, worked[0][name][axis])
-                other = changed if _tried(graph, changed) else other
-                break
+        options = []
+        for group in _possible_groups(axes, declared):
+            if worked := [found for each in sizes if (found := _tried(graph, _with_size(declared, group, each)))]:
+                options.append((worked[0][name][axis] != 2 * size, len(group), group, worked))
+        # A group that can double comes first: one axis alone may only have the slack that a stride leaves it.
+        *_, group, worked = min(options, key=lambda option: option[:2], default=((axes[0],), []))
+        axes = [each for each in axes if each not in group]
+        if worked:
+            groups.append(group)
+            trials += worked
+            changed = _with_size(other, group, worked[0][name][axis])
+            other = changed if _tried(graph, changed) else other
     return Freedom(graph, tuple(groups), tuple(trials), other)
+
+
+def _possible_groups(axes: list[tuple[str, int]], shapes: Shapes) -> Iterable[Group]:
+    """The first axis alone, and with the same axis of the inputs of its size, of its rank, or of any kind."""
+    name, axis = axes[0]
+    fellows = [(each, at) for each, at in axes if at == axis]
+    equal = [(each, at) for each, at in fellows if shapes[each][at] == shapes[name][axis]]
+    alike = [(each, at) for each, at in fellows if len(shapes[each]) == len(shapes[name])]
+    return dict.fromkeys(map(tuple, (axes[:1], equal, alike, fellows)))
 
 
 def _with_size(shapes: Shapes, group: Group, size: int) -> Shapes:

@@ -87,12 +87,15 @@ class Editor:
         self._makers: dict[str, Node] = {}
         self._stand_ins: dict[str, str] = {}
         self._offered: Node
+        # What the rule has added for the node on offer. Older values keep their count: it takes over their uses.
+        self._added: set[str] = set()
 
     def current(self, value: str) -> str:
         return self._stand_ins.get(value, value)
 
     def offer(self, node: Node, rule: Callable[[Node, "Editor"], str | None]) -> None:
         self._offered = node = replace(node, inputs=tuple(map(self.current, node.inputs)))
+        self._added.clear()
         stand_in = rule(node, self)
         if stand_in is None:
             self._append(node)
@@ -107,6 +110,8 @@ class Editor:
             name += "'"
         (self.shapes[name],) = op.shapes(*(self.shapes[value] for value in inputs))
         self._append(Node(op, inputs, (name,), self._offered.origin))
+        self._uses.update(value for value in inputs if value in self._added)
+        self._added.add(name)
         return name
 
     def maker(self, value: str) -> Node | None:

@@ -2,11 +2,14 @@
 
 import numpy as np
 import torch
+from google.protobuf import text_format
 
 from caffe_compat.converters.fitting import weights_of
 from caffe_compat.converters.formats import write_weights
-from caffe_compat.converters.loading import load
 from caffe_compat.models import ModelSource
+from caffe_compat.net import Net
+from caffe_compat.schema.definition import define
+from caffe_compat.schema.messages import pb
 
 
 def layer(kind, top, *bottoms, settings=""):
@@ -29,8 +32,8 @@ def deconv(top, bottom, outputs, kernel, stride, pad=0, more=""):
     return conv(top, bottom, outputs, kernel, pad, f"stride: {stride} {more}", "Deconvolution")
 
 
-def bilinear(top, bottom, channels, factor, pad=0):
-    window = f"kernel_size: {2 * factor - factor % 2} stride: {factor} pad: {pad}"
+def bilinear(top, bottom, channels, factor, pad=0, kernel=None):
+    window = f"kernel_size: {kernel or 2 * factor} stride: {factor} pad: {pad}"
     settings = (
         f'num_output: {channels} group: {channels} {window} bias_term: false weight_filler {{ type: "bilinear" }}'
     )
@@ -92,17 +95,21 @@ CLASSIFIER = (
 )  # fmt: skip
 
 
-def seeded(folder, text):
-    """The network, with its files written to `folder`, and their ModelSource."""
-    prototxt, weights = folder / "net.prototxt", folder / "net.caffemodel"
-    prototxt.write_text(text)
-    net = load(prototxt)
+def built(text):
+    net = Net(define(text_format.Parse(text, pb.NetParameter())), fill=False)
     net.fill(seed=0)
     generator = torch.Generator().manual_seed(1)
     for step in net.steps:
         if step.layer.spec.type in ("BatchNorm", "Scale", "Bias", "PReLU"):
             for blob in step.layer.blobs:
                 blob.detach().uniform_(0.5, 1.5, generator=generator)
+    return net
+
+
+def seeded(folder, text):
+    """The network, with its files written to `folder`, and their ModelSource."""
+    net, prototxt, weights = built(text), folder / "net.prototxt", folder / "net.caffemodel"
+    prototxt.write_text(text)
     write_weights(weights, weights_of(net))
     return net, ModelSource.find(prototxt, weights)
 

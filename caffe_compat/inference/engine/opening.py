@@ -13,6 +13,7 @@ from caffe_compat.inference.engine import cache
 from caffe_compat.inference.engine.base import Engine, Precision
 from caffe_compat.inference.engine.devices import parse_device, processor_features, torch_device
 from caffe_compat.inference.engine.entries import Request, engine_from
+from caffe_compat.inference.engine.native.suitability import machine_obstacle
 from caffe_compat.models import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -97,6 +98,7 @@ def _key(request: Request) -> str | None:
         request.calibration and request.calibration.key,
         request.backend,
         sorted(processor_features()),
+        machine_obstacle(),
         _installed("onnxruntime"),
     )
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -77,17 +77,21 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
-        """No TF32, whatever the process has chosen. Only a size that is being recorded is worth cuDNN's tuning."""
+        """fp32 is never TF32, whatever the process has chosen. Only a size to be recorded is worth tuning."""
         if self.device == "cpu":
             yield
             return
-        matmul, tune = torch.backends.cuda.matmul, self.tune and self.replayer is not None and self.replayer.recording
-        before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-        try:
-            with torch.backends.cudnn.flags(enabled=True, benchmark=tune, allow_tf32=False):
-                yield
-        finally:
-            matmul.fp32_precision = before
+        tune = self.tune and self.replayer is not None and self.replayer.recording
+        settings: list[tuple[object, str, object]] = [(torch.backends.cudnn, "benchmark", tune)]
+        if self.numbers == "fp32":
+            settings += [
+                (each, "fp32_precision", "ieee") for each in (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+            ]
+        with ExitStack() as restoring:
+            for owner, name, value in settings:
+                restoring.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            yield
 
 
 def fast_numbers(device: str) -> str:

@@ -1,6 +1,7 @@
 """Each operation of a graph as a function of torch tensors, which are kept channels-last."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -31,6 +32,7 @@ class TorchFunctions:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.has_tensor_cores = device.type == "cuda" and dtype == torch.float16
 
     def __call__(self, node: Node) -> Function:
         if isinstance(node.op, ops.Opaque):
@@ -88,7 +90,7 @@ class TorchFunctions:
 
     def _convolution(self, op: ops.Conv) -> Function:
         (outputs, inputs), window = op.weight.shape[:2], op.window
-        on_tensor_cores = self.device.type == "cuda" and self.dtype == torch.float16 and op.groups == 1
+        on_tensor_cores = self.has_tensor_cores and op.groups == 1
         more_outputs, more_inputs = (-count % self.alignment if on_tensor_cores else 0 for count in (outputs, inputs))
         weight = self._tensor(np.pad(op.weight, ((0, more_outputs), (0, more_inputs), (0, 0), (0, 0))))
         bias = self._tensor(np.pad(op.bias, (0, more_outputs)))
@@ -99,10 +101,11 @@ class TorchFunctions:
             if more_inputs:
                 x = functional.pad(x.permute(0, 2, 3, 1), (0, more_inputs)).permute(0, 3, 1, 2)
             x = channels_last(x)
-            if fused and addend is None:
-                return torch.cudnn_convolution_relu(x, weight, bias, *settings)
-            if fused and addend is not None:
-                return torch.cudnn_convolution_add_relu(x, weight, channels_last(addend), 1, bias, *settings)
+            if fused:
+                with suppress(RuntimeError):  # cuDNN has no fused kernel for some shapes
+                    if addend is None:
+                        return torch.cudnn_convolution_relu(x, weight, bias, *settings)
+                    return torch.cudnn_convolution_add_relu(x, weight, channels_last(addend), 1, bias, *settings)
             if more_outputs:
                 y = functional.conv2d(x, weight, None, *settings)[:, :outputs] + bias[:outputs, None, None]
             else:

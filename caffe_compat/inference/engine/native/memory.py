@@ -1,6 +1,7 @@
 """Memory for blobs. Fresh pages cost as much as a shallow layer does, so they are used again."""
 
 import math
+import mmap
 import weakref
 from bisect import insort
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class Arena:
                 self._blocks.remove(outgrown.pop())
             del free, outgrown
             block = _Block(aligned((size,)))
+            # Kernels fetch ahead, which is very slow on a page that has never been touched.
+            block.memory[:: mmap.PAGESIZE // 4] = 0
             insort(self._blocks, block, key=lambda each: each.memory.size)
         flat = np.frombuffer(block.memory.data, np.float32, size)
         block.user = weakref.ref(flat)

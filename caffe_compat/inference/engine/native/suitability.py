@@ -33,14 +33,21 @@ def winograd_share(graph: Graph) -> float:
     return costs[True] / sum(costs.values())
 
 
-def obstacle(graph: Graph) -> str | None:
-    """Why the graph cannot run here, if it cannot."""
+def machine_obstacle() -> str | None:
+    """Why no graph can run here, if none can."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not {"avx2", "fma"} <= processor_features():
         return "it needs Linux on an x86-64 processor with AVX2"
     try:
         binding.check_jit_execution()
     except OSError:
         return "this system does not let programs run code that they compile"
+    return None
+
+
+def obstacle(graph: Graph) -> str | None:
+    """Why the graph cannot run here, if it cannot."""
+    if found := machine_obstacle():
+        return found
     for node in graph.nodes:
         if not _has_kernel(node.op):
             return f"it has no kernel for {node.origin}"

@@ -1,0 +1,77 @@
+"""The other ways to run a network, as runners for `race`, and the files that they need."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import caffe_compat
+from benchmarks.timing import Seconds, interpreter, shared
+from caffe_compat.converters.exporting import export_prototxt
+from caffe_compat.media.images import read_image, resize
+from caffe_compat.models import ModelSource
+from caffe_compat.schema.usage import HED_MEAN
+
+OPENCV = "OpenCV 4.14"
+STOCK_HED = "caffe/wild/s9xie+hed/examples/hed/deploy.prototxt"
+
+
+def stock_hed() -> ModelSource:
+    return ModelSource.find(shared(STOCK_HED), shared("hed/hed_standin.caffemodel"))
+
+
+def photo(height: int, width: int) -> np.ndarray:
+    return resize(read_image(Path(caffe_compat.__file__).with_name("sample.jpg")), height, width)
+
+
+def hed_blob(picture: np.ndarray) -> np.ndarray:
+    return (picture[:, :, ::-1] - np.float32(HED_MEAN)).transpose(2, 0, 1)[None].copy()
+
+
+def hed_with_offsets(folder: Path) -> Path:
+    """HED's prototxt with the crops' offsets written out, without which OpenCV shifts the map."""
+    export_prototxt(stock_hed(), folder / "hed.prototxt", "test", (), ["sigmoid-fuse"])
+    return folder / "hed.prototxt"
+
+
+class Peer:
+    """A call runs the network once. The peer times itself, on an input that is already preprocessed."""
+
+    def __init__(self, process: subprocess.Popen, output: Path) -> None:
+        self._process, self._output = process, output
+
+    def __call__(self) -> Seconds:
+        print(file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            raise RuntimeError(f"{self._process.args} failed")
+        return Seconds(answer)
+
+    def result(self) -> np.ndarray:
+        """What the network gave, once it has been called."""
+        return np.load(self._output)
+
+
+@contextmanager
+def peer(library: str, blob: np.ndarray, *model: object) -> Iterator[Peer]:
+    """See peer.py for the libraries and what `model` is for each."""
+    python = sys.executable if library == "onnxruntime" else interpreter("PEERS_PYTHON")
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "input.npy"), Path(folder, "output.npy")
+        np.save(source, blob)
+        command = [python, "-P", Path(__file__).with_name("peer.py"), library, source, target, *map(str, model)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            yield Peer(process, target)
+
+
+@contextmanager
+def hed_in_opencv(picture: np.ndarray) -> Iterator[Peer]:
+    """The baseline of most tables, for an RGB picture."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = hed_with_offsets(Path(folder)), stock_hed().weights, "sigmoid-fuse"
+        with peer("opencv", hed_blob(picture), *model) as runner:
+            yield runner
