@@ -8,6 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.timing import interpreter, race, ratios, shared, table
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import copied, pb
@@ -52,8 +54,6 @@ def for_bvlc(net: Net) -> str:
 @contextmanager
 def real_caffe(solver: Solver) -> Iterator[Callable[[], None]]:
     """A runner for one step of a Caffe that stays alive between steps."""
-    import numpy as np
-
     command = [interpreter("CAFFE_PYTHON"), "-c", CAFFE_PROGRAM, str(shared("hed/hed_standin.caffemodel").absolute())]
     with tempfile.TemporaryDirectory() as name, (log := Path(name) / "log").open("w") as errors:
         (Path(name) / "net.prototxt").write_text(for_bvlc(solver.net))
@@ -76,14 +76,14 @@ def share_waiting(solver: Solver, steps: int) -> float:
     """The share of the time in which the solver waits for a batch."""
     read, waited = solver.feed.read, 0.0
 
-    def timed_read():  # type: ignore[no-untyped-def]
+    def timed_read():
         nonlocal waited
         start = time.perf_counter()
         batch = read()
         waited += time.perf_counter() - start
         return batch
 
-    solver.feed.read = timed_read  # type: ignore[method-assign]
+    solver.feed.read = timed_read
     start = time.perf_counter()
     solver.step(steps)
     return waited / (time.perf_counter() - start)

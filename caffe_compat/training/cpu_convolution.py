@@ -21,7 +21,7 @@ _PICTURE_CHANNELS = 4
 def speed_up_convolutions(net: Net) -> None:
     for layer in net.layers if torch.backends.mkldnn.is_available() else ():
         if type(layer) is Convolution:
-            layer.by_rank = (layer.by_rank[0], conv2d, layer.by_rank[2])  # type: ignore[assignment]
+            layer.by_rank = (layer.by_rank[0], conv2d, layer.by_rank[2])
 
 
 def conv2d(
@@ -33,7 +33,8 @@ def conv2d(
         outputs, channels, *kernel = weight.shape
         if kernel == [3, 3] and padding == (1, 1) and min(outputs, channels) >= _WINOGRAD_CHANNELS and _fills_tiles(x):
             dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-            y: Tensor = Winograd.apply(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+            blobs = (None if blob is None else blob.to(dtype) for blob in (x, weight, bias))
+            y: Tensor = Winograd.apply(*blobs)  # type: ignore[no-untyped-call]
             return y
         from_picture = kernel == [3, 3] and channels <= _PICTURE_CHANNELS and not x.requires_grad
         if from_picture or (kernel == [1, 1] and outputs == 1):
@@ -51,5 +52,6 @@ def _as_product(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Pair) -
     pixels = x.permute(0, 2, 3, 1)
     if any(padding):
         pixels = functional.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0]))
-    patches = pixels.unfold(1, weight.shape[2], 1).unfold(2, weight.shape[3], 1).permute(0, 1, 2, 4, 5, 3)
-    return functional.linear(patches.flatten(3), weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
+    if weight.shape[2:] != (1, 1):
+        pixels = pixels.unfold(1, weight.shape[2], 1).unfold(2, weight.shape[3], 1).permute(0, 1, 2, 4, 5, 3).flatten(3)
+    return functional.linear(pixels, weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)

@@ -136,7 +136,7 @@ def _plot(rows: dict[int, dict[str, float]], path: str) -> None:
     figure = Figure(figsize=(8, 4.5))
     axes = figure.subplots()
     columns = dict.fromkeys(name for row in rows.values() for name in row if name.endswith("loss") and "/" not in name)
-    losses = []
+    losses: list[float] = []
     for name in columns:
         points = {iteration: row[name] for iteration, row in rows.items() if name in row}
         marker = "" if name == "loss" and len(points) > 1 else "o"

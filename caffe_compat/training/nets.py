@@ -180,7 +180,7 @@ def move(net: Net, device: torch.device) -> None:
 
 def share_weights(net: Net, trained: Net) -> None:
     """Make `net` use the very weights of `trained`, in the layers whose names they have in common."""
-    theirs, shared = weighted_layers(trained), {}
+    theirs, shared = weighted_layers(trained), dict[torch.Tensor, torch.Tensor]()
     layers = weighted_layers(net)
     for key in layers.keys() & theirs.keys():
         shapes = [" and ".join(show_shape(blob.shape) for blob in each[key].blobs) for each in (layers, theirs)]

@@ -110,7 +110,8 @@ def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: 
             _descend(solver, watch)
         if solver.team.leads:
             write_weights(result, solver.result(for_inference=last))
-            folded = last and any(each.spec.type == "BN" and uses_batch_statistics(each) for each in solver.net.layers)
+            layers = (step.layer for step in solver.net.steps if step.layer.spec.type == "BN")
+            folded = last and any(map(uses_batch_statistics, layers))
             logger.info("Wrote %s%s", result, ", for BN layers with bn_mode: INFERENCE" * folded)
         solver.team.from_leader(None)  # the next stage reads it
     except torch.OutOfMemoryError as error:

@@ -104,7 +104,7 @@ def _read_binary(path: PathLike) -> State:
 def _write_hdf5(path: Path, state: State) -> None:
     h5py = import_extra("h5py", "hdf5", "snapshot_format: HDF5")
     with atomic_path(path) as draft, h5py.File(draft, "w") as file:
-        file["iter"], file["current_step"] = np.int32([state.iteration]), np.int32([state.current_step])
+        file["iter"], file["current_step"] = np.array([[state.iteration], [state.current_step]], np.int32)
         file["learned_net"] = np.bytes_(os.fsencode(state.weights_file) + b"\0")
         if state.run is not None:
             file["run"] = np.frombuffer(state.run.SerializeToString(), np.uint8)

@@ -80,7 +80,8 @@ def test_our_hed_recipe_reads_bsds_as_it_comes(shared, tmp_path, cli):
 
 
 def test_public_solvers_are_accepted(shared):
-    paths = sorted((shared / "caffe/wild").rglob("*solver*.prototxt"))
+    """All but SSD's, whose fork we run but do not train."""
+    paths = [path for path in (shared / "caffe/wild").rglob("*solver*.prototxt") if "SSD" not in path.parent.name]
     assert {checked(read_settings(path).proto).type for path in paths} >= {"SGD", "Adam"}
 
 
