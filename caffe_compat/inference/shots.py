@@ -5,8 +5,9 @@ from typing import NamedTuple, TypeVar
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.clips import Clip, Frame
+from caffe_compat.inference.engine.devices import thread_count
 from caffe_compat.media import Picture
-from caffe_compat.threads import core_count, in_threads
+from caffe_compat.threads import in_threads
 
 Result = TypeVar("Result")
 
@@ -50,6 +51,6 @@ def readable(frame: Frame | None) -> Picture | None:
 
 def overlapped(work: Callable[[Shot], Result], run: Iterable[Shot], on_gpu: bool = False) -> Iterator[Result]:
     """Results in order. While one thread has the network, the others decode, estimate flow and write."""
-    workers = 32 if on_gpu else min(core_count() + 1, 8)  # on a GPU, waiting threads make up the batches
+    workers = 32 if on_gpu else min(thread_count() + 1, 8)  # on a GPU, waiting threads make up the batches
     budget = PIXELS_IN_FLIGHT_ON_GPU if on_gpu else PIXELS_IN_FLIGHT
     return in_threads(work, run, workers, share=lambda shot: shot.frame.pixels / budget)

@@ -76,10 +76,11 @@ def palette(count: int, chosen: Mapping[int, Color] | None = None) -> Picture:
 
 def legend(names: Sequence[str], colors: Picture) -> Picture:
     """A swatch and a name for each class, in columns of up to 32."""
+    from matplotlib import get_data_path
     from PIL import Image, ImageDraw, ImageFont
 
     line, rows = 24, min(len(names), 32)
-    font = ImageFont.load_default(15)
+    font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", 14)  # Pillow's own has little but ASCII
     texts = [" ".join(f"{index} {name}".split()) for index, name in enumerate(names)]
     column = 2 * line + int(max(map(font.getlength, texts)))
     sheet = Image.new("RGB", (column * -(-len(names) // rows), line * rows + 8), "white")
