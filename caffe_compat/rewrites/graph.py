@@ -129,7 +129,7 @@ class Editor:
 class Program:
     """A graph with a function for each node, which a back end has made. Values are freed as soon as they are spent."""
 
-    def __init__(self, graph: Graph, function_for: Callable[[Node], Callable[..., object]]) -> None:
+    def __init__(self, graph: Graph, function_for: Callable[[Node], Callable[..., Any]]) -> None:
         self._outputs = graph.outputs
         self._steps = [(function_for(node), node.inputs, node.outputs, spent) for node, spent in graph.lifetimes()]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -27,7 +27,8 @@ Lifter = Callable[[Step, list[str], Add], list[str] | None]
 def lift(net: Net, outputs: Sequence[str]) -> Graph:
     """What `outputs` need of the network. The graph shares the network's weights, and never changes them."""
     inputs = {name: net.inputs[name] for name in net.inputs_for(outputs)}
-    values, taken, nodes = {name: name for name in inputs}, set(net.shapes), []
+    values, taken = {name: name for name in inputs}, set(net.shapes)
+    nodes: list[Node] = []
 
     def append(step: Step, op: ops.Op, reads: Sequence[str], tops: Sequence[str]) -> list[str]:
         names = [f"{top}~{len(nodes)}" for top in tops]
@@ -170,7 +171,7 @@ def _slice(step: Step, reads: list[str], add: Add) -> list[str] | None:
     if (settings.slice_dim if settings.HasField("slice_dim") else settings.axis) % len(shape) != 1:
         return None
     bounds = [0, *accumulate(top[1] for top in step.top_shapes)]
-    return [add(ops.Channels(*bounds[index : index + 2], total=shape[1]), *reads) for index in range(len(step.tops))]
+    return [add(ops.Channels(start, stop, shape[1]), *reads) for start, stop in pairwise(bounds)]
 
 
 def _crop(step: Step, reads: list[str], add: Add) -> list[str]:

@@ -75,7 +75,7 @@ def find_locality(graph: Graph) -> Locality | None:
     if not masks.keys().isdisjoint(graph.outputs.values()):
         return None
 
-    peak = alive = sum(map(density, graph.inputs))
+    peak = alive = Fraction(sum(map(density, graph.inputs)))
     for node, spent in graph.lifetimes():
         found = [_span(node, axis, [spans[name][axis] for name in node.inputs], masks) for axis in (0, 1)]
         known = tuple(span for span in found if span is not None)
@@ -95,7 +95,7 @@ def _span(node: Node, axis: int, inputs: list[Span], masks: dict[str, Window]) -
     first = inputs[0]
     match op := node.op:
         case ops.Conv(window=window) | ops.Pool(window=window):
-            return window and first.through(window.extent[axis], window.stride[axis], window.before[axis])
+            return first.through(window.extent[axis], window.stride[axis], window.before[axis]) if window else None
         case ops.Deconv(window=window):
             stride, extent = window.stride[axis], window.extent[axis]
             return first.enlarged(stride, extent - stride, min(extent - stride, 0))
@@ -110,9 +110,9 @@ def _span(node: Node, axis: int, inputs: list[Span], masks: dict[str, Window]) -
         case ops.Concat(axis=1) | ops.Softmax(axis=1):
             return _common(inputs)
         case ops.Opaque() if _unpools(node, masks):
-            window, pooled = masks[node.inputs[1]], _common(inputs[:2])
-            stride, pad = window.stride[axis], window.pad[axis]
-            spread = pooled and pooled.enlarged(stride, window.kernel[axis] - stride - pad, -pad)
+            pooling, pooled = masks[node.inputs[1]], _common(inputs[:2])
+            stride, pad = pooling.stride[axis], pooling.pad[axis]
+            spread = pooled and pooled.enlarged(stride, pooling.kernel[axis] - stride - pad, -pad)
             return spread and _common([spread, inputs[2]])
         case ops.Opaque():
             return _layer_span(op.layer.spec, axis, inputs)

@@ -7,7 +7,7 @@ from caffe_compat.rewrites.ops import Conv, Deconv, Shuffle, Sliding, Trim
 
 
 def convolve_subpixels(graph: Graph) -> Graph:
-    """A Deconv that is dilated, or whose strides differ, is left alone."""
+    """A Deconv that is dilated, or whose strides differ or leave gaps, is left alone."""
     return graph.rewritten(_rule)
 
 
@@ -16,6 +16,8 @@ def _rule(node: Node, editor: Editor) -> str | None:
     if not isinstance(op, Deconv) or op.window.dilation != (1, 1) or len(set(op.window.stride)) > 1:
         return None
     factor = op.window.stride[0]
+    if factor > min(op.window.kernel):
+        return None
     missing = tuple(-size % factor for size in op.window.kernel)
     weight = np.pad(op.weight, ((0, 0), (0, 0), (0, missing[0]), (0, missing[1])))
     rows, columns = (size // factor for size in weight.shape[2:])

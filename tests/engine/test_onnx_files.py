@@ -162,7 +162,7 @@ def test_int8_weights_cannot_saturate_a_processor_without_vnni(tmp_path, path):
 def test_fp16_is_refused_where_it_would_overflow(path):
     net = built(SIDES)
     net.steps[1].layer.blobs[0].detach().mul_(3e4)
-    with pytest.raises(CaffeCompatError, match="Convolution a1.*fp16 cannot hold"):
+    with pytest.raises(CaffeCompatError, match=r"Convolution a1.*fp16 cannot hold"):
         export_onnx(net, path, dtype="fp16")
     assert not path.exists()
 

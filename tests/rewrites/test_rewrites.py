@@ -134,7 +134,7 @@ def test_a_dense_deconvolution_is_an_enlargement_only_while_it_is_diagonal():
 @given(st.integers(1, 7), st.integers(1, 4), st.integers(0, 2), st.sampled_from([1, 2]))
 def test_deconvolutions_become_convolutions(kernel, stride, pad, groups):
     text = INPUT + deconv("y", "data", 6, kernel, stride, pad, f"group: {groups}")
-    assert "Deconv" not in kinds(rewritten(text, convolve_subpixels, merge_trims))
+    assert ("Deconv" in kinds(rewritten(text, convolve_subpixels, merge_trims))) == (stride > kernel)
 
 
 def test_a_dilated_deconvolution_stays():

@@ -39,10 +39,14 @@ class Engine(ABC):
     def __call__(self, blobs: Blobs) -> Results:
         """The outputs for preprocessed inputs, which have a batch axis and any numeric type and memory order."""
         blobs = self._checked(blobs)
-        if self.locality is None or len({(len(blob), *blob.shape[2:]) for blob in blobs.values()}) > 1:
-            return self.run_whole(blobs)
-        pixels = int(self.memory_budget / 4 / self.locality.values_per_pixel)
-        return run_in_tiles(self.run_whole, blobs, self.locality, pixels, self._takes_any_batch)
+        try:
+            if self.locality is None or len({(len(blob), *blob.shape[2:]) for blob in blobs.values()}) > 1:
+                return self.run_whole(blobs)
+            pixels = int(self.memory_budget / 4 / self.locality.values_per_pixel)
+            return run_in_tiles(self.run_whole, blobs, self.locality, pixels, self._takes_any_batch)
+        except MemoryError as error:
+            why = "" if self.locality else ", and this network sees the whole picture, so it cannot be tiled"
+            raise CaffeCompatError(f"there is not enough memory for an input of this size{why}") from error
 
     def batch_size(self, shape: Shape) -> int:
         """How many inputs of this shape, given without the batch axis, are best run together."""

@@ -110,7 +110,9 @@ def _code_digest() -> str:
     """Covers an edited checkout as well as a new release."""
     package, digest = Path(caffe_compat.__file__).parent, hashlib.sha256()
     folders = [package / name for name in ("schema", "layers", "rewrites", "media", "inference")]
-    sources = [path for folder in [*folders, *caffe_compat.converters.__path__] for path in Path(folder).rglob("*.py")]
+    sources = [
+        path for folder in [*folders, *map(Path, caffe_compat.converters.__path__)] for path in folder.rglob("*.py")
+    ]
     for path in sorted([*sources, package / "net.py", package / "schema" / "caffe.binpb"]):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -99,6 +100,7 @@ def _key(request: Request) -> str | None:
         request.backend,
         sorted(processor_features()),
         machine_obstacle(),
+        _replaced_layer_types(),
         _installed("onnxruntime"),
     )
 
@@ -107,3 +109,10 @@ def _installed(package: str) -> object:
     """Something that changes with the package's version, found without importing it."""
     spec = find_spec(package)
     return spec and spec.origin and cache.file_digest(Path(spec.origin))
+
+
+def _replaced_layer_types() -> list[str]:
+    """A program may have put a layer of its own in place of ours, but only if it has imported the layers."""
+    registry = sys.modules.get("caffe_compat.layers.registry")
+    kinds = registry.LAYER_TYPES if registry else {}
+    return sorted(name for name, kind in kinds.items() if not kind.__module__.startswith("caffe_compat."))

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class TorchEngine(Engine):
     def run_whole(self, blobs: Blobs) -> Results:
         # Whole numbers of one byte cross to the GPU as they are.
         inputs = {
-            name: torch.from_numpy(np.require(blob, blob.dtype if blob.itemsize == 1 else np.float32, "CW"))
+            name: torch.from_numpy(np.require(blob, blob.dtype if blob.itemsize == 1 else np.float32, ["C", "W"]))
             for name, blob in blobs.items()
         }
         with self._lock, torch.no_grad(), _out_of_memory_explained(self.device):
@@ -81,12 +82,11 @@ class TorchEngine(Engine):
         if self.device == "cpu":
             yield
             return
+        cudnn: Any = torch.backends.cudnn
         tune = self.tune and self.replayer is not None and self.replayer.recording
-        settings: list[tuple[object, str, object]] = [(torch.backends.cudnn, "benchmark", tune)]
+        settings: list[tuple[object, str, object]] = [(cudnn, "benchmark", tune)]
         if self.numbers == "fp32":
-            settings += [
-                (each, "fp32_precision", "ieee") for each in (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
-            ]
+            settings += [(each, "fp32_precision", "ieee") for each in (cudnn.conv, torch.backends.cuda.matmul)]
         with ExitStack() as restoring:
             for owner, name, value in settings:
                 restoring.callback(setattr, owner, name, getattr(owner, name))

@@ -49,7 +49,7 @@ class TorchFunctions:
             case ops.Conv():
                 return self._convolution(op)
             case ops.Deconv(weight, bias, window, groups):
-                settings = {"stride": window.stride, "dilation": window.dilation, "groups": groups}
+                settings: dict[str, Any] = {"stride": window.stride, "dilation": window.dilation, "groups": groups}
                 return partial(
                     functional.conv_transpose2d, weight=self._tensor(weight), bias=self._tensor(bias), **settings
                 )

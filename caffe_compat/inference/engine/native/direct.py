@@ -8,7 +8,7 @@ import numpy as np
 from caffe_compat.inference.engine.native.compiling import Target, compiled
 from caffe_compat.inference.engine.native.crew import Crew
 from caffe_compat.inference.engine.native.memory import Arena, aligned
-from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, shares
+from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, part_bounds, part_count
 from caffe_compat.inference.engine.native.simd import Array, Code, Number
 from caffe_compat.rewrites.ops import Conv, Floats
 
@@ -26,8 +26,8 @@ class _Job(NamedTuple):
     pixels: Number
     width: Number
     outputs: Number
-    # A task's pixels and blocks of channels, and how many tasks share those pixels.
-    each: Number
+    # The parts that the pixels are cut into, a task's blocks of channels, and how many tasks share a part.
+    parts: Number
     blocks: Number
     splits: Number
     # The words from one window to the next.
@@ -61,7 +61,7 @@ class DirectConvolution:
         result, pixels = arena.empty(height, width, self._outputs), height * width
         # Few pixels and many weights: each thread reads its own part of the weights.
         splits = math.gcd(blocks, crew.threads) if pixels < min(self._outputs, _PIXELS_IN_TASK * crew.threads) else 1
-        tasks, each = shares(pixels, _PIXELS_IN_TASK, self._block.rows, crew.threads // splits)
+        parts = part_count(pixels, _PIXELS_IN_TASK, self._block, crew.threads // splits)
         job = _Job(
             source=x,
             weights=self._weights,
@@ -69,7 +69,7 @@ class DirectConvolution:
             addend=result if addend is None else arena.dense(addend),
             result=result,
             pixels=pixels,
-            each=each,
+            parts=parts,
             width=width,
             outputs=self._outputs,
             blocks=blocks // splits,
@@ -83,7 +83,7 @@ class DirectConvolution:
             run=channels * joined,
             step=channel,
         )
-        crew.run(self._kernel, tasks * splits, job)
+        crew.run(self._kernel, parts * splits, job)
         return result
 
 
@@ -101,13 +101,13 @@ def _padded(x: Any, pads: tuple[int, ...], arena: Arena) -> Any:
 
 
 def _convolve(code: Code, job: _Job, block: Block, ending: Ending) -> None:
-    """A task is `each` pixels by `blocks` blocks of channels. Rows past the last pixel repeat it."""
-    first = code.task // job.splits * job.each
-    with code.loop(job.each) as row:
+    """A task is a part of the pixels by `blocks` blocks of channels. Rows past the last pixel repeat it."""
+    first, count = part_bounds(code.task // job.splits, job.parts, job.pixels, block)
+    with code.loop(count + (block.rows - 1)) as row:
         pixel = (first + row.index).at_most(job.pixels - 1)
         code.put(code.scratch, row.index, job.source + (pixel // job.width * job.down + pixel % job.width * job.across))
 
-    with code.loop(job.blocks) as turn, code.loop(job.each.at_most(job.pixels - first), step=block.rows) as group:
+    with code.loop(job.blocks) as turn, code.loop(count, step=block.rows) as group:
         channel = (code.task % job.splits * job.blocks + turn.index) * block.width
         corners = [code.get(code.scratch, group.index + index) for index in range(block.rows)]
         sums = [code.load(job.bias + channel + index * block.lanes) for index in range(block.vectors)] * block.rows

@@ -64,8 +64,13 @@ class Ending:
         code.store(target, y.at_least(0) if self.rectifies else y, count)
 
 
-def shares(total: int, most: int, multiple: int, threads: int) -> tuple[int, int]:
-    """How many tasks to make of `total` rows, and the rows in each: a `multiple`, near `most`, and even for all."""
-    tasks = -(-total // (most * threads)) * threads
-    each = -(-total // (tasks * multiple)) * multiple
-    return -(-total // each), each
+def part_count(total: int, most: int, block: Block, threads: int) -> int:
+    """Into how many parts of about `most` to cut `total` rows, so that every thread gets as many."""
+    return min(-(-total // (most * threads)) * threads, -(-total // block.rows))
+
+
+def part_bounds(part: Value, parts: Value, total: Value, block: Block) -> tuple[Value, Value]:
+    """A part's first row and its number of rows. Parts are whole blocks, and differ by one block at most."""
+    groups = (total + (block.rows - 1)) // block.rows
+    first, following = (groups * index // parts * block.rows for index in (part, part + 1))
+    return first, following.at_most(total) - first

@@ -88,7 +88,7 @@ def _enlarge(code: Code, job: _EnlargeJob, op: Enlarge, ragged: bool) -> None:
         def between_rows(column: Value) -> Value:
             at = column.at_most(columns - 1) * channels + channel.index
             above, below = (code.load(line + at, count) * share for line, share in zip(lines, shares, strict=True))
-            return (column < columns).choose(above + below, 0)
+            return column.within(columns).choose(above + below, 0)
 
         # Each turn makes the pixels of one source column, or of the zeros at a side, from it and its neighbours.
         with code.loop(columns + 2, [code.splat(0)] * 2) as cell:

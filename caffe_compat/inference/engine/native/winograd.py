@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from caffe_compat.inference.engine.native.compiling import Target, compiled
 from caffe_compat.inference.engine.native.crew import SCRATCH_WORDS, Crew
 from caffe_compat.inference.engine.native.memory import Arena
-from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, shares
+from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, part_bounds, part_count
 from caffe_compat.inference.engine.native.simd import LINE, Array, Code, Number, Pointer, Value
 from caffe_compat.inference.engine.native.winograd_forms import (
     INPUT,
@@ -47,11 +47,11 @@ class _Job(NamedTuple):
     width: Number
     outputs: Number
     tiles: Number
-    # A task's tiles and blocks of channels, and how many tasks share those tiles.
-    each: Number
+    # The parts that the tiles are cut into, a task's blocks of channels, and how many tasks share a part.
+    parts: Number
     blocks: Number
     splits: Number
-    # How many tiles further on a thread's next task is likely to be.
+    # How many parts further on a thread's next task is likely to be.
     onward: Number
 
 
@@ -74,7 +74,7 @@ class WinogradConvolution:
         tiles = -(-height // TILE) * across
         # Few tiles and many weights: each thread reads its own part of the weights.
         splits = math.gcd(blocks, crew.threads) if tiles < self._tiles_in_task * crew.threads else 1
-        tasks, each = shares(tiles, self._tiles_in_task, self._block.rows, crew.threads // splits)
+        parts = part_count(tiles, self._tiles_in_task, self._block, crew.threads // splits)
         job = _Job(
             source=arena.dense(x),
             weights=self._weights,
@@ -93,12 +93,12 @@ class WinogradConvolution:
             width=width,
             outputs=self._outputs,
             tiles=tiles,
-            each=each,
+            parts=parts,
             blocks=blocks // splits,
             splits=splits,
-            onward=each * (crew.threads // splits),
+            onward=crew.threads // splits,
         )
-        crew.run(self._kernel, tasks * splits, job)
+        crew.run(self._kernel, parts * splits, job)
         return result
 
 
@@ -131,20 +131,22 @@ class _Task:
 
     def __init__(self, code: Code, job: _Job, block: Block, pairs: bool) -> None:
         self.code, self.job, self.block, self.pairs = code, job, block, pairs
-        self.first = code.task // job.splits * job.each
-        self.count = job.each.at_most(job.tiles - self.first)
+        part = code.task // job.splits
+        self.first, self.count = part_bounds(part, job.parts, job.tiles, block)
+        self.onward = part_bounds(part + job.onward, job.parts, job.tiles, block)[0] - self.first
         self.groups = (self.count + (block.rows - 1)) // block.rows
+        room = self.groups * block.rows
         self.places, self.addends = code.table(PLANES), code.table(TILE * TILE)
         # The rest is in scratch memory. A square between its two passes, and a sink for outputs past the edge:
         self.between = code.scratch
         self.sink = self.between + PLANES * LINE
         # For each tile its scale in int16, and two places to fetch ahead from:
         self.tile_scales = self.sink + 4 * LINE
-        self.upcoming = self.tile_scales + job.each * LINE
+        self.upcoming = self.tile_scales + room * LINE
         # Planes are skewed by a line, or they would fall on the same sets of the cache.
-        self.patches = _Planes(self.upcoming + job.each * LINE, job.words, job.each * job.words + LINE)
+        self.patches = _Planes(self.upcoming + room * LINE, job.words, room * job.words + LINE)
         after = self.patches.start + self.patches.stride * PLANES
-        self.sums = _Planes(after, code.integer(block.width), job.each * block.width + LINE)
+        self.sums = _Planes(after, code.integer(block.width), room * block.width + LINE)
 
     def transform_input(self, tile: Value) -> None:
         code, job = self.code, self.job
@@ -156,7 +158,7 @@ class _Task:
                 inside = row.within(job.rows) & column.within(job.columns)
                 code.put(self.places, i.index * PATCH + j, inside.choose(pixel, job.zeros))
         code.put(self.upcoming, tile * 2, job.result + (y * job.width + x) * job.outputs)
-        y, x = (each + (PATCH - TILE) for each in self._corner(tile + job.onward))
+        y, x = (each + (PATCH - TILE) for each in self._corner(tile + self.onward))
         code.put(self.upcoming, tile * 2 + 1, job.source + ((y - job.top) * job.columns + x - job.left) * job.channels)
 
         gain = self._fit_to_int16(tile) if self.pairs else None
