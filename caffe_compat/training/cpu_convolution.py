@@ -1,12 +1,14 @@
 """Quicker ways to train on a CPU, for the shapes of convolution at which torch's own are slow."""
 
 import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from caffe_compat.layers.convolution import Convolution
+from caffe_compat.layers.convolution import Convolution, Deconvolution
 from caffe_compat.net import Net
 from caffe_compat.training.winograd import TILE, Winograd, tile_counts
 
@@ -22,6 +24,8 @@ def speed_up_convolutions(net: Net) -> None:
     for layer in net.layers if torch.backends.mkldnn.is_available() else ():
         if type(layer) is Convolution:
             layer.by_rank = (layer.by_rank[0], conv2d, layer.by_rank[2])
+        elif type(layer) is Deconvolution and layer.groups > 1:
+            layer.by_rank = (layer.by_rank[0], grouped_deconv2d, layer.by_rank[2])
 
 
 def conv2d(
@@ -39,7 +43,25 @@ def conv2d(
         from_picture = kernel == [3, 3] and channels <= _PICTURE_CHANNELS and not x.requires_grad
         if from_picture or (kernel == [1, 1] and outputs == 1):
             return _as_product(x, weight, bias, padding)
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if groups > 1 and weight.shape[1] == 1 and (weight.shape[2:], stride) != ((3, 3), (1, 1)):
+        return _in_float32(functional.conv2d, x, weight, bias, settings)
     return functional.conv2d(x, weight, bias, stride, padding, dilation, groups)
+
+
+def grouped_deconv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **settings: Any) -> Tensor:
+    return _in_float32(functional.conv_transpose2d, x, weight, bias, settings)
+
+
+def _in_float32(
+    convolve: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, settings: Mapping[str, Any]
+) -> Tensor:
+    """Most depthwise gradients are several times slower in bf16."""
+    if not (x.is_cpu and torch.is_autocast_enabled("cpu") and torch.is_grad_enabled()):
+        return convolve(x, weight, bias, **settings)
+    with torch.autocast("cpu", enabled=False):
+        y = convolve(x.to(torch.float32, memory_format=torch.channels_last), weight, bias, **settings)
+    return y.to(torch.get_autocast_dtype("cpu"))
 
 
 def _fills_tiles(x: Tensor) -> bool:

@@ -118,3 +118,18 @@ def test_quick_convolutions_and_their_gradients(shape, filters, pad, lower, tole
     ours, torchs = ([y, *torch.autograd.grad(y, learning, pull.to(y.dtype))] for y in (got, expected))
     for one, other in zip(ours, torchs, strict=True):
         assert (one - other).norm() <= tolerance * other.norm()
+
+
+@pytest.mark.parametrize(
+    ("ours", "torchs"),
+    [(cpu_convolution.conv2d, functional.conv2d), (cpu_convolution.grouped_deconv2d, functional.conv_transpose2d)],
+)
+def test_depthwise_gradients_stay_float32_in_fast(ours, torchs):
+    torch.manual_seed(0)
+    x, filters = torch.randn(2, 4, 9, 8), torch.randn(4, 1, 5, 5, requires_grad=True)
+    settings = {"stride": (2, 2), "padding": (2, 2), "dilation": (1, 1), "groups": 4}
+    with torch.autocast("cpu"):
+        y = ours(x, filters, **settings)
+    assert y.dtype == torch.bfloat16
+    gradients = (torch.autograd.grad(each.sum(), filters) for each in (y, torchs(x, filters, **settings)))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
