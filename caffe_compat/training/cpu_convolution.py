@@ -25,7 +25,7 @@ def speed_up_convolutions(net: Net) -> None:
         if type(layer) is Convolution:
             layer.by_rank = (layer.by_rank[0], conv2d, layer.by_rank[2])
         elif type(layer) is Deconvolution and layer.groups > 1:
-            layer.by_rank = (layer.by_rank[0], grouped_deconv2d, layer.by_rank[2])
+            layer.by_rank = (layer.by_rank[0], grouped_deconv2d, layer.by_rank[2])  # type: ignore[assignment]
 
 
 def conv2d(
