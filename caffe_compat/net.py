@@ -17,6 +17,7 @@ from caffe_compat.layers.batch_norm import BatchNorm
 from caffe_compat.layers.fillers import fill
 from caffe_compat.layers.params import Param, ParamTable
 from caffe_compat.layers.registry import create_layer, require_known_types
+from caffe_compat.layers.shaping import Silence
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.geometry import Alignment
 from caffe_compat.schema.messages import Message, describe, pb
@@ -105,6 +106,8 @@ class Net(nn.Module):
         # Caffe's outputs are `unused`, sorted. An input that nothing reads is no result, so ours leave it out.
         self.unused = list(unused)
         self.outputs = [name for name, computed in (unused | written).items() if computed]
+        if not self.outputs:  # some deploy files silence their own result, and the user reads that blob
+            self.outputs = [name for step in self.steps if isinstance(step.layer, Silence) for name in step.bottoms]
 
     def _check_wiring(self, spec: Message, specs: Sequence[Message]) -> None:
         for name in spec.bottom:

@@ -46,6 +46,8 @@ class Layer(nn.Module):
     tops: ClassVar[Count] = (1, 1)
     # The loss weight of the first top where the prototxt gives none.
     default_loss_weight: ClassVar[float] = 0.0
+    # Whether the tops' sizes depend on values. `top_shapes` then only gives an example.
+    sizes_vary: ClassVar[bool] = False
 
     def __init__(self, spec: Message) -> None:
         super().__init__()

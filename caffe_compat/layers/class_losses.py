@@ -29,13 +29,18 @@ def require_labels(scores: Sequence[int], labels: Sequence[int], axis: int) -> N
         )
 
 
-def as_rows(scores: Tensor, labels: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A row of scores for each label, the labels with 0 in place of those ignored, and which ones are not."""
+def flat_labels(scores: Tensor, labels: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor | None]:
+    """The labels with 0 in place of those ignored, and which ones are not."""
     require_labels(scores.shape, labels.shape, axis)
-    classes = scores.shape[axis]
-    labels = checked_indices(labels, classes, "label", ignored).flatten()
+    labels = checked_indices(labels, scores.shape[axis], "label", ignored).flatten()
     valid = None if ignored is None else labels != ignored
-    return scores.movedim(axis, -1).reshape(-1, classes).float(), labels if valid is None else labels * valid, valid
+    return labels if valid is None else labels * valid, valid
+
+
+def as_rows(scores: Tensor, labels: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A row of scores for each label, and `flat_labels`."""
+    rows = scores.movedim(axis, -1).reshape(-1, scores.shape[axis]).float()
+    return rows, *flat_labels(scores, labels, axis, ignored)
 
 
 def _floored(values: Tensor, least: float) -> Tensor:
@@ -80,8 +85,11 @@ class SoftmaxWithLoss(ClassLoss):
         return super().top_shapes(*bottoms)
 
     def forward(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        rows, labels, valid = as_rows(scores, labels, self.axis, self.ignored)
-        terms = -_floored(rows.log_softmax(1).gather(1, labels[:, None])[:, 0], -MOST_SURPRISE)
+        labels, valid = flat_labels(scores, labels, self.axis, self.ignored)
+        # With few classes, a softmax across whole planes is many times faster than one along short rows.
+        planes = scores.float().contiguous().reshape(math.prod(scores.shape[: self.axis]), scores.shape[self.axis], -1)
+        picked = planes.log_softmax(1).gather(1, labels.reshape(planes.shape[0], 1, -1))
+        terms = -_floored(picked.flatten(), -MOST_SURPRISE)
         return self.results(terms if self.class_weights is None else terms * self.class_weights[labels], valid, scores)
 
 

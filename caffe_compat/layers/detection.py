@@ -78,6 +78,7 @@ class DetectionOutput(Layer):
     """
 
     bottoms = (3, 4)
+    sizes_vary = True
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.detection_output_param

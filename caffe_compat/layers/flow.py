@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, require_pictures, require_positive, show_shape
+from caffe_compat.layers.base import Layer, Shape, require_channels, require_pictures, require_positive, show_shape
 from caffe_compat.layers.losses import Loss
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.layers.resampling import number, rounded_up
@@ -65,16 +65,18 @@ class FlowScale(Layer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.resample_param
         require_positive(settings, "width_multiple", "height_multiple")
-        self.multiples: dict[int, int] = {3: settings.width_multiple, 2: settings.height_multiple}
-
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require_pictures(*bottoms)
         if bottoms[0][1] > 2:
             raise CaffeCompatError(f"{show_shape(bottoms[0])} is neither a flow nor a disparity")
+        # For each channel, the frame's axis that it measures and that axis's multiple.
+        self.axes = [(3, settings.width_multiple), (2, settings.height_multiple)][: bottoms[0][1]]
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        require_channels(bottoms[0], len(self.axes))
         return [bottoms[0]]
 
     def fit_stored(self, blobs: list[Any]) -> list[Any]:
-        channels = len(blobs[0]) if blobs and blobs[0].ndim else 0
+        channels = len(self.axes)
         for shape in ((channels, channels, 1, 1), (channels,))[len(self.blobs) : len(blobs)]:
             self.add_blob(shape, learned=False)
         return blobs
@@ -82,7 +84,7 @@ class FlowScale(Layer):
     def forward(self, flow: Tensor, frame: Tensor) -> Tensor:
         if self.blobs:
             return functional.conv2d(flow, *(blob.to(flow) for blob in self.blobs))
-        lengths = [(frame.shape[axis], multiple) for axis, multiple in self.multiples.items()][: flow.shape[1]]
+        lengths = [(frame.shape[axis], multiple) for axis, multiple in self.axes]
         scales = [number(length, flow) / number(rounded_up(length, multiple), flow) for length, multiple in lengths]
         return flow * torch.stack(scales).to(flow.dtype)[:, None, None]
 

@@ -163,6 +163,7 @@ class Filter(Layer):
 
     bottoms = (2, None)
     tops = (1, None)
+    sizes_vary = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if any(shape[:1] != (math.prod(bottoms[-1]),) for shape in bottoms):

@@ -35,7 +35,7 @@ SAMPLES = {
     "interp_like": one("Interp", x=X["x"], like=(1, 1, 5, 17)),
     "pspnet_bn": one("BN", "bn_param { slope_filler { value: 1 } }"),
     "normalize": one("Normalize", "norm_param { across_spatial: false channel_shared: false }"),
-    "axpy": one("Axpy", a=(2, 3, 1, 1), x=X["x"], z=X["x"]),
+    "axpy": (layer("Pooling", "x", "a", "pooling_param { global_pooling: true }") + layer("Axpy", "a x x"), X),
     "crop_center": one("CropCenter", "crop_center_param { crop_size: [0, 0, 2, 1] }"),
     "stochastic": one("Pooling", "pooling_param { pool: STOCHASTIC kernel_size: 3 stride: 2 }"),
     "selection": one("MaxSelection", masks=FLOW, x=FLOW),

@@ -68,7 +68,7 @@ def outcome(path):
         assert "\n" not in str(error)
         assert str(error).startswith(str(path))
         return "refused"
-    if not {step.layer.spec.type for step in net.steps} & {"Filter", "DetectionOutput"}:
+    if not any(step.layer.sizes_vary for step in net.steps):
         assert {name: blob.shape for name, blob in outputs.items()} == {name: net.shapes[name] for name in outputs}
     return "ran"
 
