@@ -5,6 +5,7 @@ from caffe_compat.rewrites.bilinear import enlarge_bilinear
 from caffe_compat.rewrites.fusion import fuse_into_convolutions
 from caffe_compat.rewrites.graph import Graph
 from caffe_compat.rewrites.margins import narrow_margins
+from caffe_compat.rewrites.references import crop_like_earlier
 from caffe_compat.rewrites.side_outputs import merge_side_outputs
 from caffe_compat.rewrites.subpixel import convolve_subpixels
 from caffe_compat.rewrites.trims import merge_trims
@@ -16,6 +17,7 @@ REWRITES = (
     fold_affine,
     convolve_subpixels,
     merge_trims,
+    crop_like_earlier,
     fuse_into_convolutions,
 )
 

@@ -93,6 +93,18 @@ def test_int16_cannot_overflow_whatever_the_range(target, level):
     np.testing.assert_allclose(found["y"], expected["y"], rtol=0, atol=0.05 * 9 * 2048 * level + 1e-20 * (level == 0))
 
 
+@TARGETS
+@pytest.mark.parametrize(("inputs", "outputs", "adds"), [(26, 40, True), (2048, 64, False)])
+def test_pointwise_in_int16(target, inputs, outputs, adds):
+    conv = filters(outputs, inputs, (1, 1), pad=(0, 0), rectified=adds)
+    assert suitability.suits_pointwise_pairs(conv)
+    conv.weight[0] = 1 / inputs  # with the row of ones below, the largest sum that there can be
+    for size in ((1, 1), (13, 17)):
+        x = noise(1, inputs, *size)
+        x[:, :, 0] = 1
+        assert_same(*convolved(conv, x, adds, target, "int16"), 1e-2)
+
+
 PAIRS = {
     name: st.tuples(*[st.integers(low, high)] * 2)
     for name, low, high in (("kernel", 1, 4), ("stride", 1, 3), ("pad", 0, 3), ("dilation", 1, 2))

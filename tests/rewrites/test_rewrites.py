@@ -16,6 +16,7 @@ from caffe_compat.rewrites.graph import Program
 from caffe_compat.rewrites.lifting import lift
 from caffe_compat.rewrites.margins import narrow_margins
 from caffe_compat.rewrites.pipeline import optimised
+from caffe_compat.rewrites.references import crop_like_earlier
 from caffe_compat.rewrites.side_outputs import merge_side_outputs
 from caffe_compat.rewrites.storing import pack_graph, unpack_graph
 from caffe_compat.rewrites.subpixel import convolve_subpixels
@@ -178,6 +179,13 @@ def test_a_mix_that_adds_channels_stays_after_the_enlargement():
 )
 def test_fusion(text, outputs, expected):
     assert kinds(rewritten(INPUT + conv("a", "data", 4) + text, fuse_into_convolutions, outputs=outputs)) == expected
+
+
+@pytest.mark.parametrize(("pad", "expected"), [(1, "Enlarge Crop Conv"), (0, "Conv Enlarge Crop Combine")])
+def test_being_a_crops_reference_does_not_keep_a_convolution_from_fusing(pad, expected):
+    text = conv("a", "data", 4, 3, pad) + bilinear("up", "data", 4, 2) + layer("Crop", "cut", "up", "a")
+    rewrites = (enlarge_bilinear, merge_trims, crop_like_earlier, fuse_into_convolutions)
+    assert kinds(rewritten(INPUT + text + layer("Eltwise", "y", "a", "cut"), *rewrites)) == expected
 
 
 def test_a_wide_pad_is_narrowed():

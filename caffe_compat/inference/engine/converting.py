@@ -27,6 +27,7 @@ from caffe_compat.schema.usage import default_output
 logger = logging.getLogger(__name__)
 
 # With this share of its arithmetic in Winograd's form, a network is faster on our kernels than on ONNX Runtime.
+# Fast precision takes them at any share, because their int16 keeps far closer to exact than int8 does.
 _WINOGRAD_SHARE = 0.4
 
 
@@ -47,7 +48,7 @@ def convert(request: Request, exportable: bool = True) -> tuple[Engine, Entry | 
         attempts = {request.backend: attempts[request.backend]}
     elif not has_runtime:
         del attempts["onnxruntime"]
-    elif suitability.winograd_share(job.graph) < _WINOGRAD_SHARE:
+    elif request.calibration is None and suitability.winograd_share(job.graph) < _WINOGRAD_SHARE:
         del attempts["native"]
     for backend, attempt in attempts.items():
         try:

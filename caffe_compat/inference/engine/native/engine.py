@@ -16,7 +16,8 @@ from caffe_compat.inference.engine.native.compiling import Target
 from caffe_compat.inference.engine.native.crew import Crew, shared_crew
 from caffe_compat.inference.engine.native.direct import DirectConvolution
 from caffe_compat.inference.engine.native.memory import Arena
-from caffe_compat.inference.engine.native.suitability import suits_winograd
+from caffe_compat.inference.engine.native.pointwise import PointwiseInPairs
+from caffe_compat.inference.engine.native.suitability import suits_pointwise_pairs, suits_winograd
 from caffe_compat.inference.engine.native.winograd import WinogradConvolution
 from caffe_compat.inference.engine.tiling import Results
 from caffe_compat.rewrites import ops
@@ -59,16 +60,8 @@ class NativeEngine(Engine):
 
     def _function(self, node: Node) -> Callable[..., Any]:
         match op := node.op:
-            case ops.Conv() if suits_winograd(op):
-                return self._staffed(
-                    WinogradConvolution(op, len(node.inputs) > 1, self._target, self.numbers == "int16")
-                )
-            case ops.Conv() if op.groups > 1:
-                return self._staffed(DepthwiseConvolution(op, len(node.inputs) > 1, self._target))
-            case ops.Conv(window=ops.POINT) if len(op.bias) == 1:
-                return self._staffed(Projection(op, len(node.inputs) > 1, self._target))
             case ops.Conv():
-                return self._staffed(DirectConvolution(op, len(node.inputs) > 1, self._target))
+                return self._staffed(self._convolution(op, adds=len(node.inputs) > 1))
             case ops.Dense(weight, bias):
                 dense = self._staffed(DirectConvolution(ops.Conv(weight[:, :, None, None], bias), False, self._target))
                 return lambda x: dense(x.transpose(2, 0, 1).reshape(1, 1, -1))
@@ -83,6 +76,16 @@ class NativeEngine(Engine):
             case ops.Channels(start, stop):
                 return lambda x: x[:, :, start:stop]
         return partial(_in_numpy, op, self._arena)
+
+    def _convolution(self, conv: ops.Conv, adds: bool) -> Callable[..., Floats]:
+        arguments, pairs = (conv, adds, self._target), self.numbers == "int16"
+        if suits_winograd(conv):
+            return WinogradConvolution(*arguments, pairs)
+        if conv.groups > 1:
+            return DepthwiseConvolution(*arguments)
+        if conv.window == ops.POINT and len(conv.bias) == 1:
+            return Projection(*arguments)
+        return PointwiseInPairs(*arguments) if pairs and suits_pointwise_pairs(conv) else DirectConvolution(*arguments)
 
     def _staffed(self, kernel: Callable[..., Floats]) -> Callable[..., Floats]:
         target, threads, arena = self._target, self._threads, self._arena

@@ -24,6 +24,14 @@ def suits_winograd(conv: ops.Conv) -> bool:
     return plain and _FEWEST_CHANNELS <= conv.weight.shape[1] <= _MOST_CHANNELS
 
 
+def suits_pointwise_pairs(conv: ops.Conv) -> bool:
+    """A narrow layer gains less than converting its input costs."""
+    outputs, channels = conv.weight.shape[:2]
+    return (
+        conv.window == ops.POINT and channels % 2 == 0 and min(outputs, channels) >= 24 and channels <= _MOST_CHANNELS
+    )
+
+
 def winograd_share(graph: Graph) -> float:
     """The share of the convolutions' multiplications that Winograd's form applies to."""
     shapes, costs = graph.shapes(), {True: 0, False: 1}

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from caffe_compat.inference.engine.native.compiling import Target, compiled
 from caffe_compat.inference.engine.native.crew import SCRATCH_WORDS, Crew
 from caffe_compat.inference.engine.native.memory import Arena
+from caffe_compat.inference.engine.native.pairs import TINY, input_gain
 from caffe_compat.inference.engine.native.products import Block, Ending, accumulate, part_bounds, part_count
 from caffe_compat.inference.engine.native.simd import LINE, Array, Code, Number, Pointer, Value
 from caffe_compat.inference.engine.native.winograd_forms import (
     INPUT,
-    INPUT_RANGE,
     OUTPUT,
     PATCH,
     PLANES,
@@ -244,17 +244,17 @@ class _Task:
                 write(row.index * len(matrix) + index, vector)
 
     def _fit_to_int16(self, tile: Value) -> Value:
-        """The gain that takes the patch's largest magnitude to INPUT_RANGE. Its inverse is kept for the output."""
+        """The gain for the patch. Its inverse is kept for the output."""
         code = self.code
-        with code.loop(PLANES, [code.splat(1e-30)] * PATCH, step=PATCH) as row:
+        with code.loop(PLANES, [code.splat(TINY)] * PATCH, step=PATCH) as row:
             pixels = [code.get(self.places, row.index + index) for index in range(PATCH)]
             with code.loop(self.job.channels, row.values, step=code.lanes) as channel:
                 found = (code.magnitude(self._channels(pixel, channel.index)) for pixel in pixels)
                 channel.values = [new.at_least(old) for new, old in zip(found, channel.values, strict=True)]
             row.values = channel.values
-        largest = code.across(Value.at_least, reduce(Value.at_least, row.values))
-        code.store(self.tile_scales + tile * LINE, largest * (1 / INPUT_RANGE))
-        return code.splat(INPUT_RANGE) / largest
+        gain, inverse = input_gain(code, reduce(Value.at_least, row.values))
+        code.store(self.tile_scales + tile * LINE, inverse)
+        return gain
 
     def _fetcher(self, plane: Value, channel: Value) -> Callable[[Value], None]:
         """The products leave memory idle, and the transforms wait for it.

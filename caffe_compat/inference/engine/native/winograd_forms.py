@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe_compat.inference.engine.native.memory import aligned
+from caffe_compat.inference.engine.native.pairs import pack_weights
 from caffe_compat.inference.engine.native.products import Block
 from caffe_compat.rewrites.ops import Floats
 
 TILE, PATCH = 4, 6
 PLANES = PATCH * PATCH
-# In int16, the magnitude that a patch's largest value is scaled to.
-INPUT_RANGE = 2**14
 
 # Points of a similar size lose fewer digits than the usual 0, 1, -1, 2 and -2.
 _POINTS = np.array([0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5)])
@@ -44,16 +43,8 @@ def transformed(weight: Floats, block: Block, pairs: bool) -> tuple[Floats, Floa
     scales = np.ones((len(by_block), PLANES, block.width), np.float32)
     for filters, target, scale in zip(by_block, words, scales, strict=True):
         taps = filters.transpose(1, 0, 2, 3).reshape(-1, 9).T
-        if not pairs:
+        if pairs:
+            scale[...] = pack_weights((both_ways @ taps).reshape(PLANES, -1, 2 * block.width), target)
+        else:
             np.matmul(both_ways, taps, out=target.reshape(PLANES, -1))
-            continue
-        planes = (both_ways @ taps).reshape(PLANES, -1, 2 * block.width)
-        sizes = np.abs(planes)
-        total, largest = sizes.sum(1), sizes.max(1)
-        total, largest = total[:, ::2] + total[:, 1::2], np.maximum(largest[:, ::2], largest[:, 1::2])
-        # No input can overflow a sum, even if every weight rounds away from zero.
-        room = 2**31 / (INPUT_RANGE + 1) - channels
-        scale[...] = np.maximum(np.maximum(total / room, largest / (2**15 - 1)), 1e-30)
-        planes /= scale.repeat(2, axis=1)[:, None]
-        target.view(np.int16)[...] = np.rint(planes, out=planes)
     return words, scales
