@@ -83,6 +83,7 @@ class Grid:
 
 
 Grids = tuple[Grid, ...]
+_IN_PLACE = [(Fraction(1), Fraction(0))] * 2
 # With this many bottoms, these layers resize to the pixels of their last.
 _WITH_REFERENCE = {"Upsample": 3, "Interp": 2, "Resample": 2, "Downsample": 2}
 
@@ -121,6 +122,9 @@ class Alignment:
             pairwise = layer.type in ("Convolution", "Deconvolution") and index < len(layer.bottom)
             before = self.grids.get(layer.bottom[index if pairwise else 1 if layer.type == "Axpy" else 0])
             moves = before and _moves(layer, keeps_size or layer.type == "Axpy")
+            if moves is _IN_PLACE:
+                self.grids[top] = before
+                continue
             after = tuple(map(Grid.then, before, *zip(*moves, strict=True))) if before and moves else None
             self.grids[top] = after if after and all(grid.is_tame for grid in after) else None
 
@@ -136,7 +140,7 @@ def _moves(layer: Message, keeps_size: bool) -> list[tuple[Fraction, Fraction]] 
     if layer.type in ("Upsample", "Interp", "Resample"):
         return _resizing_moves(layer)
     if layer.type not in ("Convolution", "Deconvolution", "Im2col", "Pooling"):
-        return [(Fraction(1), Fraction(0))] * 2 if keeps_size else None
+        return _IN_PLACE if keeps_size else None
     try:
         window = read_window(layer.pooling_param if layer.type == "Pooling" else layer.convolution_param)
     except CaffeCompatError:
