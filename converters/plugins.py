@@ -34,6 +34,7 @@ def load_plugins(paths: Iterable[PathLike]) -> None:
 @contextmanager
 def as_caffe() -> Iterator[None]:
     """Meanwhile `import caffe` gives our pycaffe, even where the real one is installed."""
+    # By name, because it is the user's code that needs pycaffe; nothing in this package's lower parts does.
     ours = {f"caffe{name}": import_module(f"caffe_compat.pycaffe{name}") for name in _CAFFE_MODULES}
     before = {name: sys.modules[name] for name in ours if name in sys.modules}
     sys.modules.update(ours)

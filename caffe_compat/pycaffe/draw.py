@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from caffe_compat.cli.terminal import plain
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike, refuse_overwriting, write_bytes
 from caffe_compat.models import ModelSource
@@ -141,7 +140,7 @@ def _settings(layer: Message) -> str:
 
 
 def _line(text: str) -> str:
-    text = plain(text).replace("\n", "\\n")
+    text = "".join(char if char.isprintable() else "\N{REPLACEMENT CHARACTER}" for char in text)
     return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 1] + "…"
 
 

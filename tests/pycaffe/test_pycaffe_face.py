@@ -125,8 +125,8 @@ def test_names_stay_text_in_drawings(cli, tmp_path):
     for output in ("a.svg", "a.PNG", "a.dot"):
         assert not cli("draw", "--model", model, "-o", tmp_path / output, "--direction", "lr").status
     texts = list(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
-    assert r'+ $\frac{a}$ <b>&"x"\x1b (BatchNorm)' in texts and "→ conv 1x2x5x6" in texts
-    assert r"$\\frac{a}$ <b>&amp;\"x\"\\x1b" in (tmp_path / "a.dot").read_text("utf-8")
+    assert r'+ $\frac{a}$ <b>&"x"� (BatchNorm)' in texts and "→ conv 1x2x5x6" in texts
+    assert r"$\\frac{a}$ <b>&amp;\"x\"�" in (tmp_path / "a.dot").read_text("utf-8")
     assert Image.open(tmp_path / "a.PNG").width > Image.open(tmp_path / "a.PNG").height
     assert "cannot draw to a .gif" in cli("draw", "--model", model, "-o", tmp_path / "a.gif").err
 
