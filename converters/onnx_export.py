@@ -127,10 +127,8 @@ def convert(
     deviation = None
     if numbers == "int8" and calibration:
         samples = calibration.samples(analysis.signature, analysis.freedom)
-        *feeds, unseen = (built_in.both_forms(sample)[0] for sample in samples)
         with located(origin):
-            model = quantised(model, feeds)
-            deviation = Deviation.between(Runner(model.SerializeToString())(unseen), runner(unseen))
+            model, deviation = quantised(model, [built_in.both_forms(sample)[0] for sample in samples])
         if not deviation.tolerable:
             raise Imprecise(origin, deviation)
 

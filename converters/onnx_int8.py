@@ -1,18 +1,25 @@
 """An ONNX model with its heavy convolutions in int8, by ONNX Runtime's static quantiser."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 
-from caffe_compat.converters.onnx_session import NotExportable, quiet, runtime, runtime_errors
+from caffe_compat.converters.calibration import Deviation
+from caffe_compat.converters.onnx_checking import Runner
+from caffe_compat.converters.onnx_session import NotExportable, quiet, runtime_errors
 from caffe_compat.schema.signature import Blobs
+
+logger = logging.getLogger(__name__)
 
 # A convolution with fewer outputs is a head: cheap, and its errors would reach the result undiluted.
 _FEWEST_OUTPUTS = 8
 # These follow in int8 where all that they read is int8 already, so that blobs stay small between convolutions.
 _FOLLOWERS = ("Relu", "MaxPool", "Add", "Concat")
+# Early layers suffer most from rounding. These shares of them are left in fp32, until the result is good enough.
+_SPARED_SHARES = (0, 1 / 3, 2 / 3)
 
 
 class _Samples:
@@ -23,21 +30,42 @@ class _Samples:
         return next(self._waiting, None)
 
 
-def quantised(model: onnx.ModelProto, samples: Sequence[Blobs]) -> onnx.ModelProto:
-    """Activations are unsigned 8-bit over the range that `samples` reach, and weights are scaled for each channel.
+def quantised(model: onnx.ModelProto, samples: Sequence[Blobs]) -> tuple[onnx.ModelProto, Deviation]:
+    """The model with as much in int8 as it tolerates, and how far it is off on the last sample, which it never saw.
 
+    Activations are unsigned 8-bit over the range that the samples reach, and weights are scaled for each channel.
     Weights use seven bits. With eight, processors without VNNI overflow as they add two products in 16 bits.
     """
-    runtime("int8")
+    *seen, unseen = samples
+    expected, heavy = Runner(model.SerializeToString())(unseen), _heavy_convolutions(model.graph)
+    for share in _SPARED_SHARES:
+        spared = int(share * len(heavy))
+        result = _with_int8(model, set(heavy[spared:]), seen)
+        deviation = Deviation.between(Runner(result.SerializeToString())(unseen), expected)
+        if deviation.tolerable:
+            if spared:
+                logger.info("The first %d of %d convolutions stay in fp32, for accuracy", spared, len(heavy))
+            break
+    return result, deviation
+
+
+def _heavy_convolutions(graph: onnx.GraphProto) -> list[str]:
+    shapes = {constant.name: constant.dims for constant in graph.initializer}
+    shuffles = {node.input[0]: node.attribute for node in graph.node if node.op_type == "DepthToSpace"}
+
+    def outputs(node: onnx.NodeProto) -> int:
+        subpixels = next((each.i**2 for each in shuffles.get(node.output[0], ()) if each.name == "blocksize"), 1)
+        return int(shapes.get(node.input[1], [0])[0] // subpixels)
+
+    return [node.name for node in graph.node if node.op_type == "Conv" and outputs(node) >= _FEWEST_OUTPUTS]
+
+
+def _with_int8(model: onnx.ModelProto, convolutions: set[str], samples: Sequence[Blobs]) -> onnx.ModelProto:
     from onnxruntime import quantization
 
-    shapes = {constant.name: constant.dims for constant in model.graph.initializer}
-    shuffles = {node.input[0]: node.attribute for node in model.graph.node if node.op_type == "DepthToSpace"}
     chosen: dict[str, str] = {}
     for node in model.graph.node:
-        subpixels = next((each.i**2 for each in shuffles.get(node.output[0], ()) if each.name == "blocksize"), 1)
-        heavy = node.op_type == "Conv" and shapes.get(node.input[1], [0])[0] >= _FEWEST_OUTPUTS * subpixels
-        if heavy or (node.op_type in _FOLLOWERS and chosen.keys() >= set(node.input)):
+        if node.name in convolutions or (node.op_type in _FOLLOWERS and chosen.keys() >= set(node.input)):
             chosen[node.output[0]] = node.name
     if not chosen:
         return model

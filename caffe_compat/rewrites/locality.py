@@ -66,7 +66,8 @@ def find_locality(graph: Graph) -> Locality | None:
     spans: dict[str, Spans] = dict.fromkeys(graph.inputs, (Span(), Span()))
 
     def density(value: str) -> Fraction:
-        return shapes[value][1] * spans[value][0].scale * spans[value][1].scale
+        # Runtimes store channels in blocks of up to 16.
+        return math.ceil(shapes[value][1] / 16) * 16 * spans[value][0].scale * spans[value][1].scale
 
     # The window behind each mask of a Pooling.
     masks = {node.outputs[1]: layer.window for node, layer in graph.opaque if getattr(layer, "masked", False)}

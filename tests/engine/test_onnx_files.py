@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 
 from benchmarks.peers import hed_blob, photo
 from caffe_compat import CaffeCompatError, Detector, load, register_layer
+from caffe_compat.converters.calibration import Deviation
 from caffe_compat.converters.onnx_export import export_onnx
 from caffe_compat.inference.engine import open_engine
 from caffe_compat.inference.network import calibration
@@ -157,6 +158,19 @@ def test_int8_weights_cannot_saturate_a_processor_without_vnni(tmp_path, path):
     assert len(weights) == 4
     # Such a processor adds two products of a weight and an activation of up to 255 in 16 bits.
     assert max(np.abs(each.astype(int)).max() for each in weights) * 255 * 2 < 2**15
+
+
+def test_int8_spares_early_layers_before_it_gives_up(tmp_path, path, monkeypatch):
+    net, source = seeded(tmp_path, RESIDUAL)
+    counts, verdicts = [], iter([True, True, False, True, True])
+    monkeypatch.setattr(Deviation, "tolerable", property(lambda self: next(verdicts, False)))
+    for _ in range(2):
+        export_onnx(net, path, precision="fast", calibration=calibration(source))
+        constants = onnx.load(path).graph.initializer
+        counts.append(sum(each.data_type == TensorProto.INT8 and len(each.dims) == 4 for each in constants))
+    assert counts == [6, 4]
+    with pytest.raises(CaffeCompatError, match="too much"):
+        export_onnx(net, path, precision="fast", calibration=calibration(source))
 
 
 def test_fp16_is_refused_where_it_would_overflow(path):
