@@ -82,10 +82,10 @@ def _train() -> Draft:
     wider = {"rotate": 20, "scale": {"min": 0.6, "max": 1.4}, "stretch": {"min": 0.8, "max": 1.25}}
     mix = [
         # Most are only cut and flipped, which is quicker and leaves the flow's flaws at their true size.
-        {"source": "$SCENES", "weight": 0.5},
-        {"source": "$SCENES", "weight": 0.15, "augment_param": {"flip_vertical": True}},
-        {"source": "$SCENES", "weight": 0.2, "augment_param": {"rotate": 25, "scale": {"min": 0.85, "max": 1.3}}},
-        {**davis, "weight": 0.14, "both_directions": True, "augment_param": wider},
+        {"source": "$SCENES", "weight": 0.46},
+        {"source": "$SCENES", "weight": 0.1, "augment_param": {"flip_vertical": True}},
+        {"source": "$SCENES", "weight": 0.18, "augment_param": {"rotate": 25, "scale": {"min": 0.85, "max": 1.3}}},
+        {**davis, "weight": 0.25, "both_directions": True, "augment_param": wider},
         {**davis, "weight": 0.01, "still": True},
     ]
     net.add(
