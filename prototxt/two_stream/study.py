@@ -75,7 +75,7 @@ class Study:
             freeze=([f"{networks.DYNAMIC}*"] if objects else networks.STREAM_LAYERS) if fuses else [],
             graduated_dsn=not fuses,
             type="Adam",
-            base_lr=3e-5 if self.hed else 1e-3,
+            base_lr=3e-5 if self.hed else min(2.5e-4 / self.width, 3e-3),
             momentum=0.9,
             lr_policy="cosine",
             warmup_share=0.05,
