@@ -11,7 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe_compat.forest.patches import SIGNATURE_BITS, Patches, Pool
-from caffe_compat.forest.trees import AREA, FIRST, GRID, LINK, SECOND, SIDE, THRESHOLD, Bytes, Forest, place_offsets
+from caffe_compat.forest.trees import (
+    AREA,
+    FIRST,
+    GRID,
+    LEAF_WORDS,
+    LINK,
+    SECOND,
+    SIDE,
+    THRESHOLD,
+    Bytes,
+    Forest,
+    place_offsets,
+)
 from caffe_compat.jit import compiled, inlined
 from caffe_compat.media import Array
 from caffe_compat.threads import in_threads
@@ -20,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 EXAMINED = 16384  # a node chooses its test on at most this many patches, so counts fit 16 bits
 AXIS_PATCHES = 256
+LEAST_WEIGHT = 0.1  # a leaf that is less sure than this says nothing, which saves time and room
 THRESHOLDS = 8  # tried for each feature: its values in as many random patches
 
 Shorts = NDArray[np.int16]
@@ -69,7 +82,6 @@ def _grow_tree(
         if not rows[examined].any():
             continue
         _unpack_signatures(patches.signatures, rows[examined], bits)
-        centre = _nearest_to_mean(bits[: examined.size])
         # Every waiting node may need a leaf. When room runs short, larger nodes stop, so that the last get their share.
         room = min(len(leaves) - leaf_count - len(waiting) - 1, (len(nodes) - node_count) // 2)
         if room > 0 and end - begin >= max(2 * min_leaf, (rows.size - begin) / room):
@@ -86,8 +98,13 @@ def _grow_tree(
                 waiting.extend([(node_count + 1, middle, end), (node_count, begin, middle)])
                 node_count += 2
                 continue
-        if bits[centre].any():
-            leaves[leaf_count], nodes[node, LINK] = patches.segments[rows[examined[centre]]], -leaf_count
+        typical, weight = _typical_boundary(bits[: examined.size])
+        if weight >= LEAST_WEIGHT:
+            leaves[leaf_count, :LEAF_WORDS], leaves[leaf_count, LEAF_WORDS] = (
+                patches.segments[rows[examined[typical]]],
+                weight,
+            )
+            nodes[node, LINK] = -leaf_count
             leaf_count += 1
     return leaf_count - 1
 
@@ -110,14 +127,18 @@ def _project(bits: Shorts, patch: int, weights: Shorts) -> int:
 
 
 @compiled
-def _nearest_to_mean(bits: Shorts) -> int:
-    """The most typical patch. Each set bit adds 1 - 2 * (its mean) to the squared distance from the mean."""
-    weights = np.full(SIGNATURE_BITS, len(bits), np.int16)
+def _typical_boundary(bits: Shorts) -> tuple[int, float]:
+    """The patch whose signature, times a weight, is nearest to the mean signature; and that weight."""
+    totals = np.zeros(SIGNATURE_BITS, np.int16)
     for patch in range(len(bits)):
         for bit in range(SIGNATURE_BITS):
-            weights[bit] -= 2 * bits[patch, bit]
-    distances = np.array([_project(bits, patch, weights) for patch in range(len(bits))])
-    return int(distances.argmin())
+            totals[bit] += bits[patch, bit]
+    typical, weight, most_explained = 0, 0.0, 0.0
+    for patch in range(len(bits)):
+        shared, own = _project(bits, patch, totals) / len(bits), max(_project(bits, patch, bits[patch]), 1)
+        if shared * shared / own > most_explained:
+            typical, weight, most_explained = patch, shared / own, shared * shared / own
+    return typical, weight
 
 
 @compiled

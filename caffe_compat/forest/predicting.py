@@ -39,7 +39,7 @@ def predict(forest: Forest, image: Array, channels: Array, trees_per_patch: int,
     colors = np.pad(triangle_blur(np.ascontiguousarray(image, np.float32), 1), frame, "symmetric")
     offsets, checkers = place_offsets(sheet), np.add.outer(np.arange(rows), np.arange(columns)) % 2
 
-    def votes_of(turn: int) -> NDArray[np.int32]:
+    def votes_of(turn: int) -> Map:
         trees = ((checkers * trees_per_patch + turn) % len(forest.nodes)).astype(np.uint8)
         leaves = _descend(forest.nodes, sheet, offsets, trees)
         if leaves.min() < 0 or leaves.max() >= forest.leaves.shape[1]:
@@ -50,7 +50,7 @@ def predict(forest: Forest, image: Array, channels: Array, trees_per_patch: int,
     voters = trees_per_patch * np.outer(_cover(rows), _cover(columns))
     share = (votes / np.maximum(voters, 1))[MARGIN : MARGIN + height, MARGIN : MARGIN + width]
     # Votes scatter over neighbouring pixels, so shares are small. This spreads them out and keeps their order.
-    missed = 1 - share.astype(np.float32)
+    missed = 1 - share.astype(np.float32).clip(0, 1)
     return np.asarray(1 - missed * missed * missed)
 
 
@@ -88,9 +88,9 @@ def _descend(nodes: Array, sheet: Bytes, offsets: NDArray[np.uint64], trees: Arr
 
 
 @compiled
-def _vote(stored: Array, trees: Array, leaves: Array, colors: Array, sharpen: int) -> NDArray[np.int32]:
+def _vote(stored: Array, trees: Array, leaves: Array, colors: Array, sharpen: int) -> Map:
     """Each leaf votes for the pixels on both sides of the borders between its segments."""
-    votes = np.zeros(colors.shape[:2], np.int32)
+    votes = np.zeros(colors.shape[:2], np.float32)
     segments, border = np.empty(LEAF_WORDS * PIXELS_A_WORD, np.uint8), np.empty(AREA, np.uint8)
     means = np.empty((SEGMENTS, colors.shape[2] + 1), np.float32)
     for row in range(leaves.shape[0]):
@@ -98,13 +98,14 @@ def _vote(stored: Array, trees: Array, leaves: Array, colors: Array, sharpen: in
             if leaves[row, column] == 0:
                 continue
             top, left = 2 * row, 2 * column
-            unpack_segments(stored[trees[row, column], leaves[row, column]], segments)
+            leaf = stored[trees[row, column], leaves[row, column]]
+            unpack_segments(leaf, segments)
             if sharpen:
                 _mean_colors(segments, colors, top, left, means)
             for _ in range(sharpen):
                 _move_border(segments, border, _list_border(segments, border), colors, top, left, means)
             for k in range(_list_border(segments, border)):
-                votes[top + border[k] // SIDE, left + border[k] % SIDE] += 1
+                votes[top + border[k] // SIDE, left + border[k] % SIDE] += leaf[LEAF_WORDS]
     return votes
 
 

@@ -34,10 +34,10 @@ Bytes = NDArray[np.uint8]
 
 
 class Forest(NamedTuple):
-    """Whole numbers in float32, as a caffemodel holds them."""
+    """Indices and bits are whole numbers in float32, which is all that a caffemodel holds."""
 
     nodes: NDArray[np.float32]  # (trees, N, 4)
-    leaves: NDArray[np.float32]  # (trees, L, LEAF_WORDS)
+    leaves: NDArray[np.float32]  # (trees, L, LEAF_WORDS + 1): the segments, then the weight of their vote
 
 
 def channel_use(forest: Forest, channels: int) -> NDArray[np.int64]:

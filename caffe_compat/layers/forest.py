@@ -106,7 +106,7 @@ class StructuredForest(_OnPictures):
             raise CaffeCompatError(f"takes 1 to {_MOST_CHANNELS} channels, not {bottoms[1][1]}")
         # Leaves without a boundary need a node each but no segments, so there is room for as many again.
         self.add_blob((settings.trees, 4 * settings.leaves, 4), learned=False)
-        self.add_blob((settings.trees, settings.leaves, LEAF_WORDS), learned=False)
+        self.add_blob((settings.trees, settings.leaves, LEAF_WORDS + 1), learned=False)
         self.add_blob((bottoms[1][1],), learned=False)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

@@ -29,7 +29,7 @@ def packed(segments):
 def stump(first, second, threshold, segments):
     """One tree of one test: no boundary below the threshold, and `segments` from there up."""
     nodes = np.float32([[[first, second, threshold, 1], [0, 0, 0, 0], [0, 0, 0, -1]]])
-    return Forest(nodes, np.float32([[np.zeros(22), packed(segments)]]))
+    return Forest(nodes, np.float32([[np.zeros(23), [*packed(segments), 1]]]))
 
 
 HALVES = np.tile(np.arange(16) >= 8, (16, 1)).astype(int)
