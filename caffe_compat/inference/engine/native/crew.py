@@ -17,11 +17,12 @@ from llvmlite import ir
 
 from caffe_compat.inference.engine.native.compiling import KERNEL, Kernel, Target, compiled
 from caffe_compat.inference.engine.native.memory import aligned
-from caffe_compat.inference.engine.native.simd import INT, Array, Code
+from caffe_compat.inference.engine.native.simd import INT, Array, Code, Number, Value
 
 SCRATCH_WORDS = 2 << 20
-# The notice board's slots. The two counters have a cache line each.
-_UNCLAIMED, _FINISHED, _KERNEL, _ARGUMENTS, _TASKS = 0, 8, 16, 17, 18
+# The notice board's slots. Each counter has a cache line of its own, and there is a cursor for every thread.
+_SLOTS_IN_LINE = 8
+_UNCLAIMED, _FINISHED, _KERNEL, _ARGUMENTS, _TASKS, _CURSORS = 0, 8, 16, 17, 18, 24
 _LOOKS_BEFORE_SLEEP = 2000
 _CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
@@ -32,9 +33,9 @@ class Crew:
     def __init__(self, target: Target, threads: int) -> None:
         self.target, self.threads, self.lock = target, threads, threading.RLock()
         self._lead, self._serve = (_CALL(compiled(_work, target, leads).address) for leads in (True, False))
-        self._board = aligned((48,)).view(np.int64)
+        self._board = aligned((2 * (_CURSORS + threads * _SLOTS_IN_LINE),)).view(np.int64)
         self._board[:] = 0
-        self._own_arguments = (ctypes.c_int64 * 1)(self._board.ctypes.data)
+        self._own_arguments = (ctypes.c_int64 * 2)(self._board.ctypes.data, threads)
         self._scratch = [aligned((SCRATCH_WORDS,)) for _ in range(threads)]
         self._addresses = [each.ctypes.data for each in self._scratch]
         self._pool = ThreadPoolExecutor(max(threads - 1, 1), "caffe-compat")
@@ -58,7 +59,7 @@ class Crew:
         seen = None
         while seen != self._posted:  # a kernel may have been posted while this thread was on its way out
             seen = self._posted
-            self._serve(self._own_arguments, 0, self._addresses[index])
+            self._serve(self._own_arguments, index, self._addresses[index])
 
 
 @cache
@@ -71,24 +72,28 @@ os.register_at_fork(after_in_child=shared_crew.cache_clear)
 
 class _Duty(NamedTuple):
     board: Array
+    threads: Number
 
 
 def _work(code: Code, job: _Duty, leads: bool) -> None:
     """Claim tasks and run them. The leader opens the job and stays until it is done; a helper, until it is bored."""
     builder = code.builder
 
-    def slot(index: int) -> Any:
-        return builder.gep(builder.bitcast(job.board.raw, INT.as_pointer()), [INT(index)])
+    def slot(index: Value | int) -> Any:
+        return builder.gep(builder.bitcast(job.board.raw, INT.as_pointer()), [(code.integer(0) + index).raw])
 
     def read(index: int) -> Any:
         return builder.load_atomic(slot(index), "acquire", 8)
 
-    idle = builder.alloca(INT)
+    # How often this thread has found nothing to do, and whose share of the tasks it looks at next.
+    idle, turn = builder.alloca(INT), builder.alloca(INT)
     builder.store(INT(0), idle)
     if leads:
+        with code.loop(job.threads) as thread:
+            builder.store(INT(0), slot(thread.index * _SLOTS_IN_LINE + _CURSORS))
         builder.store_atomic(INT(0), slot(_FINISHED), "release", 8)
         builder.store_atomic(read(_TASKS), slot(_UNCLAIMED), "release", 8)
-    look, claim, work, wait, leave = (builder.append_basic_block() for _ in range(5))
+    look, claim, pick, work, wait, leave = (builder.append_basic_block() for _ in range(6))
     builder.branch(look)
 
     builder.position_at_end(look)
@@ -96,13 +101,22 @@ def _work(code: Code, job: _Duty, leads: bool) -> None:
     builder.cbranch(builder.icmp_signed(">", unclaimed, INT(0)), claim, wait)
 
     builder.position_at_end(claim)
+    builder.store(code.task.raw, turn)
     swap = builder.cmpxchg(slot(_UNCLAIMED), unclaimed, builder.sub(unclaimed, INT(1)), "seq_cst")
-    builder.cbranch(builder.extract_value(swap, 1), work, look)
+    builder.cbranch(builder.extract_value(swap, 1), pick, look)
 
-    # The job cannot end before this task does, so the board is read only now.
+    # One task is now this thread's, so the job cannot end and the board is safe to read. It is the next in the
+    # thread's own share, whose inputs the thread's cache holds from the last layer, or else one of another's.
+    builder.position_at_end(pick)
+    owner, tasks = code.value(builder.load(turn)), code.value(read(_TASKS))
+    builder.store(((owner + 1) % job.threads).raw, turn)
+    taken = builder.atomic_rmw("add", slot(owner * _SLOTS_IN_LINE + _CURSORS), INT(1), "seq_cst")
+    number = owner * tasks // job.threads + code.value(taken)
+    builder.cbranch((number < (owner + 1) * tasks // job.threads).raw, work, pick)
+
     builder.position_at_end(work)
-    arguments, number = builder.inttoptr(read(_ARGUMENTS), INT.as_pointer()), builder.sub(read(_TASKS), unclaimed)
-    builder.call(builder.inttoptr(read(_KERNEL), KERNEL.as_pointer()), [arguments, number, code.scratch.raw])
+    arguments = builder.inttoptr(read(_ARGUMENTS), INT.as_pointer())
+    builder.call(builder.inttoptr(read(_KERNEL), KERNEL.as_pointer()), [arguments, number.raw, code.scratch.raw])
     builder.atomic_rmw("add", slot(_FINISHED), INT(1), "seq_cst")
     builder.store(INT(0), idle)
     builder.branch(look)

@@ -26,10 +26,9 @@ class _Job(NamedTuple):
     pixels: Number
     width: Number
     outputs: Number
-    # The parts that the pixels are cut into, a task's blocks of channels, and how many tasks share a part.
+    # The parts that the pixels are cut into, and the blocks of channels that a task makes of one part.
     parts: Number
     blocks: Number
-    splits: Number
     # The words from one window to the next.
     down: Number
     across: Number
@@ -73,7 +72,6 @@ class DirectConvolution:
             width=width,
             outputs=self._outputs,
             blocks=blocks // splits,
-            splits=splits,
             down=window.stride[0] * row,
             across=window.stride[1] * column,
             tap_rows=window.kernel[0],
@@ -102,13 +100,13 @@ def _padded(x: Any, pads: tuple[int, ...], arena: Arena) -> Any:
 
 def _convolve(code: Code, job: _Job, block: Block, ending: Ending) -> None:
     """A task is a part of the pixels by `blocks` blocks of channels. Rows past the last pixel repeat it."""
-    first, count = part_bounds(code.task // job.splits, job.parts, job.pixels, block)
+    first, count = part_bounds(code.task % job.parts, job.parts, job.pixels, block)
     with code.loop(count + (block.rows - 1)) as row:
         pixel = (first + row.index).at_most(job.pixels - 1)
         code.put(code.scratch, row.index, job.source + (pixel // job.width * job.down + pixel % job.width * job.across))
 
     with code.loop(job.blocks) as turn, code.loop(count, step=block.rows) as group:
-        channel = (code.task % job.splits * job.blocks + turn.index) * block.width
+        channel = (code.task // job.parts * job.blocks + turn.index) * block.width
         corners = [code.get(code.scratch, group.index + index) for index in range(block.rows)]
         sums = [code.load(job.bias + channel + index * block.lanes) for index in range(block.vectors)] * block.rows
         with code.loop(job.tap_rows, [job.weights + channel * job.tap_rows * job.tap_columns * job.run, *sums]) as y:

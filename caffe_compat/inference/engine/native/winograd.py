@@ -47,12 +47,9 @@ class _Job(NamedTuple):
     width: Number
     outputs: Number
     tiles: Number
-    # The parts that the tiles are cut into, a task's blocks of channels, and how many tasks share a part.
+    # The parts that the tiles are cut into, and the blocks of channels that a task makes of one part.
     parts: Number
     blocks: Number
-    splits: Number
-    # How many parts further on a thread's next task is likely to be.
-    onward: Number
 
 
 class WinogradConvolution:
@@ -95,8 +92,6 @@ class WinogradConvolution:
             tiles=tiles,
             parts=parts,
             blocks=blocks // splits,
-            splits=splits,
-            onward=crew.threads // splits,
         )
         crew.run(self._kernel, parts * splits, job)
         return result
@@ -119,7 +114,7 @@ def _convolve(code: Code, job: _Job, block: Block, ending: Ending, pairs: bool) 
     with code.loop(task.groups * block.rows) as tile:
         task.transform_input(tile.index)
     with code.loop(job.blocks) as turn:
-        channel = (code.task % job.splits * job.blocks + turn.index) * block.width
+        channel = (code.task // job.parts * job.blocks + turn.index) * block.width
         with code.loop(PLANES) as plane:
             task.multiply(plane.index, channel)
         with code.loop(task.count) as tile:
@@ -131,9 +126,7 @@ class _Task:
 
     def __init__(self, code: Code, job: _Job, block: Block, pairs: bool) -> None:
         self.code, self.job, self.block, self.pairs = code, job, block, pairs
-        part = code.task // job.splits
-        self.first, self.count = part_bounds(part, job.parts, job.tiles, block)
-        self.onward = part_bounds(part + job.onward, job.parts, job.tiles, block)[0] - self.first
+        self.first, self.count = part_bounds(code.task % job.parts, job.parts, job.tiles, block)
         self.groups = (self.count + (block.rows - 1)) // block.rows
         room = self.groups * block.rows
         self.places, self.addends = code.table(PLANES), code.table(TILE * TILE)
@@ -158,7 +151,7 @@ class _Task:
                 inside = row.within(job.rows) & column.within(job.columns)
                 code.put(self.places, i.index * PATCH + j, inside.choose(pixel, job.zeros))
         code.put(self.upcoming, tile * 2, job.result + (y * job.width + x) * job.outputs)
-        y, x = (each + (PATCH - TILE) for each in self._corner(tile + self.onward))
+        y, x = (each + (PATCH - TILE) for each in self._corner(tile + self.count))
         code.put(self.upcoming, tile * 2 + 1, job.source + ((y - job.top) * job.columns + x - job.left) * job.channels)
 
         gain = self._fit_to_int16(tile) if self.pairs else None
