@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import typer
 
-from caffe_compat.cli.terminal import plain
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.terminal import plain
 from caffe_compat.threads import core_count
 
 

@@ -2,7 +2,7 @@
 
 from caffe_compat.cli import graph_options as graph
 from caffe_compat.cli import options
-from caffe_compat.cli.terminal import plain, print_table
+from caffe_compat.terminal import plain, print_table
 
 
 def command(

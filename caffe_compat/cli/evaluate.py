@@ -7,8 +7,8 @@ import typer
 
 from caffe_compat.cli import frame_options as frames
 from caffe_compat.cli import options
-from caffe_compat.cli.terminal import print_table
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.terminal import print_table
 
 _NEED_A_MODEL = (
     *("weights", "split", "target", "scales", "flow", "flow_weights", "boundaries", "boundary_weights", "device"),

@@ -8,7 +8,7 @@ import typer
 from caffe_compat.cli import frame_options as frames
 from caffe_compat.cli import graph_options as graph
 from caffe_compat.cli import options
-from caffe_compat.cli.terminal import plain
+from caffe_compat.terminal import plain
 
 
 def command(

@@ -7,8 +7,8 @@ from importlib import import_module
 
 import typer
 
-from caffe_compat.cli.terminal import plain
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.terminal import plain
 
 COMMANDS = (
     *("detect", "segment", "flow", "export", "check", "draw", "models"),

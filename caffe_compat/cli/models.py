@@ -1,6 +1,6 @@
 """`caffe-compat models`."""
 
-from caffe_compat.cli.terminal import print_table
+from caffe_compat.terminal import print_table
 
 
 def command() -> None:

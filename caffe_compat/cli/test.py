@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from caffe_compat.cli import options
-from caffe_compat.cli.terminal import plain
 from caffe_compat.cli.training_options import Changes, Data, Gpu, Iterations, device_of
+from caffe_compat.terminal import plain
 
 
 def command(
