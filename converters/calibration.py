@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from importlib.resources import files
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-import caffe_compat
 from caffe_compat.media.images import read_image, resize
 from caffe_compat.rewrites.axes import Freedom
 from caffe_compat.schema.signature import Blobs, Signature
@@ -73,7 +72,7 @@ class Deviation:
 
 
 def _pictures() -> list[Picture]:
-    photo = read_image(Path(caffe_compat.__file__).with_name("sample.jpg"))
+    photo = read_image(str(files("caffe_compat") / "sample.jpg"))
     whole = resize(photo, *_SIZE)
     harsh = np.clip((resize(photo, 2 * _SIZE[0], 2 * _SIZE[1])[::2, ::-2, ::-1] - whole.mean()) * 3 + 128, 0, 255)
     drawing, rng = np.full((*_SIZE, 3), 255, np.uint8), np.random.default_rng(0)

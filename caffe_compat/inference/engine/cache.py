@@ -13,13 +13,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-import caffe_compat.converters
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import atomic_path, cache_folder, explained
 
@@ -108,11 +108,11 @@ def _evict(keep: Path) -> None:
 @cache
 def _code_digest() -> str:
     """Covers an edited checkout as well as a new release."""
-    package, digest = Path(caffe_compat.__file__).parent, hashlib.sha256()
+    package, digest = Path(str(files("caffe_compat"))), hashlib.sha256()
     folders = [package / name for name in ("schema", "layers", "rewrites", "media", "inference")]
-    sources = [
-        path for folder in [*folders, *map(Path, caffe_compat.converters.__path__)] for path in folder.rglob("*.py")
-    ]
+    # In a checkout this one lies beside the package.
+    folders.append(Path(str(files("caffe_compat.converters"))))
+    sources = [path for folder in folders for path in folder.rglob("*.py")]
     for path in sorted([*sources, package / "net.py", package / "schema" / "caffe.binpb"]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
