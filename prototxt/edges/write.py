@@ -156,7 +156,9 @@ def _solver(net: str, **fields: Any) -> str:
 def files() -> dict[str, object]:
     deploy = _draft("edges", "", "edges", "Object boundaries in a picture: small, fast, and better than HED")
     _picture(deploy)
-    deploy.add("edges", "Sigmoid", _student(deploy))
+    logits = _student(deploy)
+    deploy.note("The logits estimate a share of annotators, low for most true boundaries. This brightens them.")
+    deploy.add("edges", "Sigmoid", deploy.add("contrast", "Power", logits, scale=1.25, shift=2.2))
 
     teacher = _draft("edges teacher", "Needs --plugin transformer.py.", "teacher/edges")
     _picture(teacher, include={"phase": "TEST"})
