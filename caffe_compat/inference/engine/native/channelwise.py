@@ -35,7 +35,6 @@ class _Channelwise:
         self._window, self._outputs, self._kernel = conv.window, len(conv.bias), kernel
         count, channels = taps.shape
         self._weights = aligned((count + 2, channels + -channels % LINE))
-        self._weights[...] = 0
         self._weights[:count, :channels], self._weights[count, : self._outputs] = taps, conv.bias
 
     def __call__(self, crew: Crew, arena: Arena, x: Any, addend: Any = None) -> Floats:

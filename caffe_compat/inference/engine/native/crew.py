@@ -5,6 +5,7 @@ next layer in machine code, and go back to sleep only when none comes.
 """
 
 import ctypes
+import mmap
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,9 +35,11 @@ class Crew:
         self.target, self.threads, self.lock = target, threads, threading.RLock()
         self._lead, self._serve = (_CALL(compiled(_work, target, leads).address) for leads in (True, False))
         self._board = aligned((2 * (_CURSORS + threads * _SLOTS_IN_LINE),)).view(np.int64)
-        self._board[:] = 0
         self._own_arguments = (ctypes.c_int64 * 2)(self._board.ctypes.data, threads)
-        self._scratch = [aligned((SCRATCH_WORDS,)) for _ in range(threads)]
+        # Most kernels use little of this, and only what is used takes memory.
+        self._scratch = [
+            np.frombuffer(mmap.mmap(-1, SCRATCH_WORDS * 4, mmap.MAP_PRIVATE), np.float32) for _ in range(threads)
+        ]
         self._addresses = [each.ctypes.data for each in self._scratch]
         self._pool = ThreadPoolExecutor(max(threads - 1, 1), "caffe-compat")
         self._helpers: dict[int, Future[None]] = {}

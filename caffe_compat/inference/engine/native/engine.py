@@ -33,8 +33,6 @@ _COMBINERS = {"sum": np.add, "product": np.multiply, "max": np.maximum}
 class NativeEngine(Engine):
     """The graph must have no `suitability.obstacle`. `metadata.numbers` is "fp32" or "int16"."""
 
-    memory_budget = 700 << 20
-
     def __init__(self, graph: Graph, metadata: Metadata, target: Target | None = None) -> None:
         super().__init__(metadata, "native")
         self._target, self._threads = target or Target.here(), min(thread_count(), _MOST_THREADS)

@@ -4,6 +4,7 @@ import math
 import mmap
 import weakref
 from bisect import insort
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +12,22 @@ import numpy as np
 
 from caffe_compat.rewrites.ops import Floats
 
-_CACHE_LINE = 64
 # A blob that is smaller than a block by more than this would keep it from larger ones.
 _LOOSEST_FIT = 12
 
 
 def aligned(shape: tuple[int, ...]) -> Floats:
-    """An unset array that starts a cache line."""
+    """Zeros that start a page. All their pages exist, because fetching ahead is very slow on one that does not."""
     size = math.prod(shape)
-    raw = np.empty(size + _CACHE_LINE // 4, np.float32)
-    start = -raw.ctypes.data % _CACHE_LINE // 4
-    return raw[start : start + size].reshape(shape)
+    try:
+        pages = mmap.mmap(-1, size * 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    except OSError as error:
+        raise MemoryError from error
+    # Huge pages are a little faster in use, but in a virtual machine much slower to get. So they are left for the
+    # system to put in later, if the process lasts.
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.float32).reshape(shape)
 
 
 @dataclass(eq=False)
@@ -46,8 +52,6 @@ class Arena:
                 self._blocks.remove(outgrown.pop())
             del free, outgrown
             block = _Block(aligned((size,)))
-            # Kernels fetch ahead, which is very slow on a page that has never been touched.
-            block.memory[:: mmap.PAGESIZE // 4] = 0
             insort(self._blocks, block, key=lambda each: each.memory.size)
         flat = np.frombuffer(block.memory.data, np.float32, size)
         block.user = weakref.ref(flat)
