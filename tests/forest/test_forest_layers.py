@@ -120,7 +120,7 @@ def test_the_recipes_grow_forests_that_detect_and_evaluate_run(kind, cli, tmp_pa
             1,
         )
     text = (PROTOTXT / f"forest/{kind}_train.prototxt").read_text()
-    for variable in ('"$BSDS" split: "train"', '"$DAVIS" split: "train"', '"$SCENES"'):
+    for variable in ('"$BSDS" split: "train+val"', '"$DAVIS" split: "train"', '"$SCENES"'):
         text = text.replace(variable, '"seen"')
     (tmp_path / "train.prototxt").write_text(text)
     changes = ('net: "train.prototxt" max_iter: 12', "forest.structured_forest_param.patches=8000")
