@@ -1,7 +1,5 @@
 """HED on a GPU with seeded weights, beside eager PyTorch with its default TF32 convolutions."""
 
-import time
-import traceback
 from functools import partial
 
 import numpy as np
@@ -38,62 +36,3 @@ def run(smoke: bool) -> None:
         errors = {name: f"{np.abs(runner()['sigmoid-fuse'] - truth).max():.0e}" for name, runner in runners.items()}
         title = f"HED, batch {batch} of {size[0]}x{size[1]}, from host arrays to host arrays"
         ratios(title, seconds, EAGER, Largest_error=errors)
-        _candidates(source, reference, blobs)
-
-
-def _candidates(source, reference, blobs):
-    """For tuning only."""
-    from torch.profiler import ProfilerActivity, profile
-
-    from caffe_compat.converters.onnx_metadata import Metadata
-    from caffe_compat.inference.engine.torch_engine import TorchEngine
-    from caffe_compat.inference.engine.torch_ops import TorchFunctions
-    from caffe_compat.rewrites.analysis import analyse
-    from caffe_compat.rewrites.pipeline import optimised
-
-    def timed(function):
-        function()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(20):
-            function()
-        torch.cuda.synchronize()
-        return f"{(time.perf_counter() - start) * 50:.3f} ms"
-
-    host = torch.from_numpy(blobs["data"])
-    x, pinned = host.cuda(), host.pin_memory()
-    y = reference(x)
-    landed = y.cpu().pin_memory()
-    print("eager, on device", timed(lambda: reference(x)), "| threads", torch.get_num_threads())
-    print("pageable in", timed(host.cuda), "out", timed(y.cpu), "| pin", timed(lambda: pinned.copy_(host)))
-    print("numpy pin", timed(lambda: np.copyto(pinned.numpy(), blobs["data"])))
-    print("pinned in", timed(lambda: x.copy_(pinned)), "out", timed(lambda: landed.copy_(y)))
-    print("unpin", timed(lambda: torch.empty(landed.shape).copy_(landed)), "numpy", timed(landed.numpy().copy))
-    analysis = analyse(build_net(source)[0], ["sigmoid-fuse"])
-    for name, alignment, fused, portable, tune in (
-        ("default", 8, True, True, True),
-        ("untuned", 8, True, True, False),
-        ("margins", 8, True, False, True),
-        ("unaligned", 1, True, True, True),
-        ("unfused", 8, False, True, True),
-    ):
-        try:
-            TorchFunctions.alignment, TorchFunctions.fuse_with_cudnn, TorchEngine.tune = alignment, fused, tune
-            metadata, start = Metadata(analysis.signature, analysis.locality, "fp16"), time.perf_counter()
-            engine = TorchEngine(optimised(analysis.graph, portable), metadata, "cuda:0")
-            for _ in range(4):
-                engine(blobs)
-            setup = time.perf_counter() - start
-            (recording,) = engine.replayer.recordings.values()
-            whole, replay = timed(partial(engine, blobs)), timed(recording.graph.replay)
-            print(f"{name}: whole {whole}, replay {replay}, set-up {setup:.1f} s", flush=True)
-            if name in ("default", "unaligned"):
-                with profile(activities=[ProfilerActivity.CUDA]) as trace:
-                    recording.graph.replay()
-                    torch.cuda.synchronize()
-                for event in sorted(trace.events(), key=lambda each: each.time_range.start):
-                    if event.time_range.elapsed_us() > 4 * len(x) and not event.name.startswith("cuda"):
-                        print(f"  {event.time_range.elapsed_us():.0f} {event.name.replace('at::native::', '')[:70]}")
-        except Exception:
-            traceback.print_exc(limit=-3)
-    TorchFunctions.alignment, TorchFunctions.fuse_with_cudnn, TorchEngine.tune = 8, True, True

@@ -143,6 +143,7 @@ def _cuda_session(path: Path, index: int) -> Any:
             raise _NoCuda(str(error).partition("can load: ")[2]) from error
     if session.get_providers()[0] != _CUDA:
         raise _NoCuda("ONNX Runtime could not start its CUDA provider; check the driver, CUDA and cuDNN")
+    session.disable_fallback()  # older versions know no such argument, and would move to the CPU in a run
     if not all_on_gpu:
         logger.info("%s: ONNX Runtime keeps some of its nodes on the CPU", path)
     return session

@@ -28,8 +28,6 @@ _GPU_LOCK = threading.RLock()
 class TorchEngine(Engine):
     """Runs a graph in the type that `metadata.numbers` names."""
 
-    tune = True
-
     def __init__(self, graph: Graph, metadata: Metadata, device: str = "cpu") -> None:
         super().__init__(metadata, "torch", device)
         self._device, self._dtype = torch.device(device), DTYPES[metadata.numbers]
@@ -83,7 +81,7 @@ class TorchEngine(Engine):
             yield
             return
         cudnn: Any = torch.backends.cudnn
-        tune = self.tune and self.replayer is not None and self.replayer.recording
+        tune = self.replayer is not None and self.replayer.recording
         settings: list[tuple[object, str, object]] = [(cudnn, "benchmark", tune)]
         if self.numbers == "fp32":
             settings += [(each, "fp32_precision", "ieee") for each in (cudnn.conv, torch.backends.cuda.matmul)]

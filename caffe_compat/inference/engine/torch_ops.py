@@ -18,6 +18,9 @@ from caffe_compat.rewrites.graph import Node
 
 Function = Callable[..., Any]
 
+# A GPU's tensor cores take half-precision channels eight at a time.
+_ALIGNMENT = 8
+
 
 def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
@@ -25,10 +28,6 @@ def channels_last(x: Tensor) -> Tensor:
 
 class TorchFunctions:
     """Makes the function for each node, with its weights on one device and in one type."""
-
-    # A GPU's tensor cores take half-precision channels eight at a time.
-    alignment = 8
-    fuse_with_cudnn = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -91,11 +90,11 @@ class TorchFunctions:
     def _convolution(self, op: ops.Conv) -> Function:
         (outputs, inputs), window = op.weight.shape[:2], op.window
         on_tensor_cores = self.has_tensor_cores and op.groups == 1
-        more_outputs, more_inputs = (-count % self.alignment if on_tensor_cores else 0 for count in (outputs, inputs))
+        more_outputs, more_inputs = (-count % _ALIGNMENT if on_tensor_cores else 0 for count in (outputs, inputs))
         weight = self._tensor(np.pad(op.weight, ((0, more_outputs), (0, more_inputs), (0, 0), (0, 0))))
         bias = self._tensor(np.pad(op.bias, (0, more_outputs)))
         settings = (window.stride, window.before, window.dilation, op.groups)
-        fused = self.fuse_with_cudnn and on_tensor_cores and op.rectified and not more_outputs and not torch.version.hip
+        fused = on_tensor_cores and op.rectified and not more_outputs and not torch.version.hip
 
         def convolve(x: Tensor, addend: Tensor | None = None) -> Tensor:
             if more_inputs:
