@@ -1,4 +1,4 @@
-"""A narrow FlowNetC (Dosovitskiy et al. 2015), with batch normalisation so that it learns in minutes."""
+"""A narrow FlowNetC (Dosovitskiy et al. 2015), changed so that it starts to learn in minutes on a CPU."""
 
 from typing import Any
 
@@ -9,11 +9,13 @@ from caffe_compat.schema.templates import MULTIPLE
 
 Settings = dict[str, Any]
 
-# Three eighths of the paper's, by level: level n has stride 2^n.
-WIDTHS = {1: 24, 2: 48, 3: 96, 4: 192, 5: 192, 6: 384}
-LOSS_WEIGHTS = {6: 0.05, 5: 0.1, 4: 0.2, 3: 0.4, 2: 1}
+# By level: level n has stride 2^n.
+WIDTHS = {1: 16, 2: 32, 3: 48, 4: 64, 5: 96}
+LOSS_WEIGHTS = {5: 0.1, 4: 0.2, 3: 0.4, 2: 1}
 # The network predicts flow in units of this many pixels.
-UNIT = 20
+UNIT = 5
+# The correlation's largest displacement, at level 2, and what its cosines are multiplied by before the softmax.
+REACH, SHARPNESS = 5, 15
 PICTURE = {"mean": [110], "scale": [1 / 64]}
 MODEL_INFO = {
     "description": "Optical flow: a narrow FlowNetC",
@@ -42,38 +44,36 @@ def _body(net: Draft, first: str, second: str) -> dict[int, str]:
     """The predictions by level."""
     net.note("Both frames go through the same tower, as one batch.")
     blob = net.add("frames", "Concat", first, second, axis=0)
-    near = _unit(net, "conv2", _unit(net, "conv1", blob, WIDTHS[1], 7, 2), WIDTHS[2], 5, 2)
-    far = _unit(net, "conv3", near, WIDTHS[3], 5, 2)
-    features = batch_norm(net, conv(net, "features", far, WIDTHS[3], 1, bias_term=False))
+    near = _unit(net, "conv2", _unit(net, "conv1", blob, WIDTHS[1], 5, 2), WIDTHS[2], 3, 2)
+    features = batch_norm(net, conv(net, "features", near, WIDTHS[2], bias_term=False))
     unit = net.add("unit_features", "Normalize", features, norm_param={"across_spatial": False})
-    for name, both in (("conv2", near), ("conv3", far), ("features_", unit)):
+    for name, both in (("conv2", near), ("features_", unit)):
         net.add(f"{both}_frames", "Slice", both, top=[f"{name}a", f"{name}b"], axis=0)
-    net.add("silence", "Silence", "conv2b", "conv3b", top=[])
-    skips = {2: "conv2a"}
+    net.add("silence", "Silence", "conv2b", top=[])
 
-    net.note("Features of unit length are compared up to 64 pixels apart.")
-    reach: Settings = {"correlation_param": {"kernel_size": 1, "max_displacement": 8, "pad": 8}}
+    net.note(
+        f"Features of unit length are compared up to {4 * REACH} pixels apart. A softmax brings out the best match."
+    )
+    reach: Settings = {"correlation_param": {"kernel_size": 1, "max_displacement": REACH, "pad": REACH}}
     costs = net.add("corr", "Correlation", "features_a", "features_b", **reach)
-    costs = net.add("corr_scale", "Power", costs, top=costs, scale=2 * WIDTHS[3])
-    blob = net.add("concat3_in", "Concat", _unit(net, "conv_redir", "conv3a", 12, 1), costs)
-    blob = skips[3] = _unit(net, "conv3_1", blob, WIDTHS[3])
-    for level in (4, 5, 6):
+    costs = net.add("matches", "Softmax", net.add("corr_scale", "Power", costs, top=costs, scale=SHARPNESS * WIDTHS[2]))
+    matches, redirected = _unit(net, "conv_matches", costs, WIDTHS[2] - 8, 1), _unit(net, "conv_redir", "conv2a", 8, 1)
+    blob = net.add("concat_matches", "Concat", matches, redirected)
+    skips = {2: blob}
+    for level in (3, 4, 5):
         blob = _unit(net, f"conv{level}", blob, WIDTHS[level], stride=2)
         blob = skips[level] = _unit(net, f"conv{level}_1", blob, WIDTHS[level])
 
-    predictions: dict[int, str] = {}
-    for level in LOSS_WEIGHTS:
-        net.note(f"Refinement, stride {2**level}")
-        if predictions:
-            coarse = _doubled(net, f"deconv{level}", blob, WIDTHS[level], weight_filler={"type": "msra"})
-            smooth = {"group": 2, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
-            flow = _doubled(net, f"upsampled_flow{level + 1}", predictions[level + 1], 2, **smooth)
-            blob = net.add(f"concat{level}", "Concat", skips[level], _activated(net, coarse), flow)
-        small: Settings = {
-            "weight_filler": {"type": "gaussian", "std": 0.001},
-            "param": [{"lr_mult": 0.2}, {"lr_mult": 0.2}],
-        }
-        predictions[level] = conv(net, f"predict_flow{level}", blob, 2, **small)
+    small: Settings = {"weight_filler": {"type": "gaussian", "std": 0.001}, "param": [{"lr_mult": 0.2}] * 2}
+    smooth: Settings = {"group": 2, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
+    predictions = {5: conv(net, "predict_flow5", blob, 2, **small)}
+    for level in (4, 3, 2):
+        net.note(f"Refinement, stride {2**level}: a correction to the coarser flow")
+        coarse = _doubled(net, f"deconv{level}", blob, WIDTHS[level] // 2, weight_filler={"type": "msra"})
+        flow = _doubled(net, f"upsampled_flow{level + 1}", predictions[level + 1], 2, **smooth)
+        blob = net.add(f"concat{level}", "Concat", skips[level], _activated(net, coarse), flow)
+        correction = conv(net, f"correct_flow{level}", blob, 2, **small)
+        predictions[level] = net.add(f"predict_flow{level}", "Eltwise", flow, correction)
     return predictions
 
 
@@ -94,7 +94,7 @@ def _deploy() -> Draft:
 
 
 def _train() -> Draft:
-    comment = f"$SCENES and $UNSEEN are folders from `caffe-compat synthesize`, with sides that {MULTIPLE} divides."
+    comment = "$SCENES and $UNSEEN are folders from `caffe-compat synthesize`, with sides that 32 divides."
     net = Draft("flownet", comment, model_info=MODEL_INFO)
     net.note()
     tops = ["img0", "img1", "true_flow"]
@@ -125,7 +125,7 @@ def files() -> dict[str, object]:
         pb.SolverParameter,
         net="train.prototxt",
         type="AdamW",
-        base_lr=0.002,
+        base_lr=0.004,
         momentum=0.9,
         momentum2=0.99,
         weight_decay=0.02,
