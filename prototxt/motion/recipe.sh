@@ -22,7 +22,7 @@ ln -s "$DAVIS" "$work/DAVIS"
 
 # BSDS500 has the most varied pictures, so it is drawn from most often.
 bsds="$data/BSDS500"
-$run synthesize -o "$SCENES" --count "${COUNT:-4000}" --seed "${SEED:-1}" --format jpg ${JOBS:+--jobs "$JOBS"} \
+$run synthesize -o "$SCENES" --count "${COUNT:-1500}" --seed "${SEED:-1}" --format jpg ${JOBS:+--jobs "$JOBS"} \
   --photos "$bsds" --photos "$bsds" --photos "$bsds" --photos "$bsds" --photos "$bsds" \
   --photos "$work/davis.txt" --photos "$work/davis.txt" --photos "$data/CamVid"
 $run train -solver "$(dirname "$0")/solver.prototxt" -weights "$start" -o "$work/motion" "$@"

@@ -71,7 +71,9 @@ def _deploy() -> Draft:
     net.note()
     shapes = [{"dim": [1, channels, 480, 854]} for channels in (3, ROLES["MOTION_CUES"].channels)]
     net.add("inputs", "Input", top=["data", "cues"], shape=shapes)
-    net.add("boundaries", "Sigmoid", _body(net))
+    logits = _body(net)
+    net.note("A line whose place is uncertain by a few pixels gets a low probability at each, so all are raised.")
+    net.add("boundaries", "Sigmoid", net.add("raised", "Power", logits, shift=1))
     return net
 
 
@@ -82,10 +84,10 @@ def _train() -> Draft:
     wider = {"rotate": 20, "scale": {"min": 0.6, "max": 1.4}, "stretch": {"min": 0.8, "max": 1.25}}
     mix = [
         # Most are only cut and flipped, which is quicker and leaves the flow's flaws at their true size.
-        {"source": "$SCENES", "weight": 0.46},
+        {"source": "$SCENES", "weight": 0.52},
         {"source": "$SCENES", "weight": 0.1, "augment_param": {"flip_vertical": True}},
-        {"source": "$SCENES", "weight": 0.18, "augment_param": {"rotate": 25, "scale": {"min": 0.85, "max": 1.3}}},
-        {**davis, "weight": 0.25, "both_directions": True, "augment_param": wider},
+        {"source": "$SCENES", "weight": 0.2, "augment_param": {"rotate": 25, "scale": {"min": 0.85, "max": 1.3}}},
+        {**davis, "weight": 0.17, "both_directions": True, "augment_param": wider},
         {**davis, "weight": 0.01, "still": True},
     ]
     net.add(
@@ -93,7 +95,7 @@ def _train() -> Draft:
         "SceneData",
         top=["data", "cues", "label"],
         scene_data_param={
-            "batch_size": 16,
+            "batch_size": 4,
             "mix": mix,
             "label": ["MOTION_BOUNDARIES"],
             "flow_level": [0.5, 0.7, 1, 1.4],
@@ -101,8 +103,8 @@ def _train() -> Draft:
             "spread": 1.3,
         },
         augment_param={
-            "crop_height": 320,
-            "crop_width": 384,
+            "crop_height": 224,
+            "crop_width": 256,
             "flip": True,
             "brightness": 0.04,
             "contrast": {"min": -0.3, "max": 0.2},
@@ -120,23 +122,33 @@ def _train() -> Draft:
 
 
 def files() -> dict[str, object]:
+    fixed = "*bn*.batch_norm_param.use_global_stats=true"
+    whole = ("scene_data_param.batch_size=2", "augment_param.crop_height=384", "augment_param.crop_width=512")
+    settled = {"average_share": 0.2, "set": [fixed]}
+    widened = {"average_share": 0.4, "warmup_iter": 50, "set": [fixed, *(f"scenes.{change}" for change in whole)]}
     solver = message_text(
         pb.SolverParameter,
+        "Sized for one CPU core. Statistics of so small a batch are noisy, so later stages keep them fixed.\n"
+        "The last shows whole scenes, for the layers that see further than a crop reaches.",
         net="train.prototxt",
         type="AdamW",
-        base_lr=0.002,
+        base_lr=0.0015,
         momentum=0.9,
         momentum2=0.99,
         weight_decay=0.03,
         clip_gradients=1,
         lr_policy="cosine",
-        warmup_iter=200,
-        max_iter=20000,
-        average_share=0.1,
+        warmup_iter=100,
         precision="fast",
         random_seed=1,
         display=200,
         average_loss=200,
+        snapshot=1000,
         snapshot_prefix="motion",
+        curriculum=[
+            {"name": "learn", "max_iter": 6600, "solver": {"final_lr_ratio": 0.37, "statistics_iter": 100}},
+            {"name": "settle", "base_lr": 0.0004, "max_iter": 4100, "solver": settled},
+            {"name": "widen", "base_lr": 0.00025, "max_iter": 1700, "solver": widened},
+        ],
     )
     return {"deploy.prototxt": _deploy(), "train.prototxt": _train(), "solver.prototxt": solver}
