@@ -67,6 +67,7 @@ class Stream:
         with located(self.place):
             indices = [self._index(position) for position in positions]
             rows = [samples.sample(index, self._rng(2, at)) for index, at in zip(indices, positions, strict=True)]
+            rows = [samples.trimmed(number, row) for row in rows]
             columns = zip(samples.layer.top, zip(*rows, strict=True), strict=True)
             return {top: self._stacked(arrays, indices) for top, arrays in columns}
 

@@ -36,6 +36,10 @@ class Samples:
         """One array for each top, without the batch axis. Small types travel fastest; the device casts them."""
         raise NotImplementedError
 
+    def trimmed(self, batch: int, sample: Sequence[Array]) -> Sequence[Array]:
+        """A sample as the batch of that number takes it."""
+        return sample
+
     def shapes(self) -> list[tuple[int, ...]]:
         """The shapes of one sample, to build the network with. Later ones may differ."""
         return [np.shape(array) for array in self.sample(0, np.random.default_rng(0))]

@@ -25,7 +25,7 @@ from caffe_compat.schema.messages import Message, copied, pb
 
 _BOUNDARIES = ("MOTION_BOUNDARIES", "OBJECT_BOUNDARIES")
 _MAP_SUFFIXES = (".png", ".npy")
-_LIMITS = {"consensus": 1, "ignore_band": 64, "spread": 16, "hold_out": 0.5}
+_LIMITS = {"consensus": 1, "ignore_band": 64, "spread": 16, "hold_out": 0.5, "crop_sizes": 32}
 _LONGEST_EPOCH = 1 << 22
 _CHECKED_SAMPLES = 32
 
@@ -123,6 +123,16 @@ class SceneSamples(Samples):
             tops[top] = self._label(kind, source, scene, image, draw, rng)
             self._require_heeded(top, tops[top], scene)
         return [tops[top] for top in self.tops]
+
+    def trimmed(self, batch: int, sample: Sequence[Array]) -> Sequence[Array]:
+        if self.settings.crop_sizes <= 1:
+            return sample
+        if min(sample[0].shape[1:]) < 32:
+            raise CaffeCompatError("crop_sizes needs crops of at least 32x32")
+        # Odd steps leave every remainder of 2, 4, 8... once in that many turns.
+        turn = batch % self.settings.crop_sizes
+        height, width = np.subtract(sample[0].shape[1:], (13 * turn % 32, (21 * turn + 31) % 32))
+        return [array[:, :height, :width] for array in sample]
 
     def _moment(self, source: SceneSource, scene: Scene, image: Array, draw: Draw) -> Moment:
         picture = draw.picture(image)

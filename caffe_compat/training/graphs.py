@@ -19,15 +19,15 @@ Batches = Sequence[Mapping[str, Tensor]]
 
 # The first lets libraries set themselves up, and the second shows whether anything waits for the device.
 EAGER_ITERATIONS = 2
-_MAX_GRAPHS = 4
+_MAX_GRAPHS = 32
 _MAX_SHAPES = 1000
 _NEED_PYTHON = ("Python", "DummyData", "LSTM", "RNN")
 
 
-def can_replay(net: Net) -> bool:
-    """A replay skips all Python, which only our own layers are known not to need."""
+def can_replay(net: Net, vouched: bool) -> bool:
+    """A replay skips all Python. Our own layers are known not to need it, and the user may vouch for others."""
     layers = [step.layer for step in net.steps]
-    ours = all(type(layer).__module__.startswith("caffe_compat.layers.") for layer in layers)
+    ours = vouched or all(type(layer).__module__.startswith("caffe_compat.layers.") for layer in layers)
     return ours and not (net.definition.proto.debug_info or any(layer.spec.type in _NEED_PYTHON for layer in layers))
 
 
@@ -44,6 +44,8 @@ class Replayer:
     def __init__(self, iterate: Callable[[Batches], Tensor], device: torch.device) -> None:
         self.iterate, self.device = iterate, device
         self.stream = torch.cuda.Stream(device)
+        # Recordings can share their working memory, as they run one at a time and their outputs are copied at once.
+        self.pool = torch.cuda.graph_pool_handle()
         self.recordings: dict[Hashable, _Recording] = {}
         self.seen: Counter[Hashable] = Counter()
         self.gave_up = False
@@ -88,7 +90,7 @@ class Replayer:
         gc.collect()  # an old graph that was freed in the middle would break the recording
         try:
             # Other threads go on meanwhile: the loader's pins memory.
-            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self.pool, stream=self.stream, capture_error_mode="thread_local"):
                 output = self.iterate(inputs)
         except (RuntimeError, CaffeCompatError) as error:
             torch.cuda.set_stream(stream)

@@ -4,6 +4,7 @@ from google.protobuf import text_format
 
 from caffe_compat import CaffeCompatError
 from caffe_compat.data import scene_source
+from caffe_compat.data.loader import Stream
 from caffe_compat.data.scene_data import SceneSamples
 from caffe_compat.media.flow_files import write_flow
 from caffe_compat.media.images import write_image
@@ -159,3 +160,17 @@ def test_published_sets_give_thin_boundaries(shared, name, label):
     image, boundaries = first(shared / "data" / name, f"label: {label}")
     assert image.shape[1:] == boundaries.shape[1:]
     assert 0.0001 < (boundaries == 1).mean() < 0.15
+
+
+def test_crop_sizes_leave_every_remainder(folder):
+    def batches(settings):
+        source = samples(folder, f"label: OBJECT_BOUNDARIES {settings}", layer="augment_param { crop_size: 40 }")
+        return [Stream(source, "", (0,)).batch(number) for number in range(32)]
+
+    whole, varied = batches("batch_size: 2"), batches("batch_size: 2 crop_sizes: 32")
+    heights, widths = zip(*(batch["IMAGE"].shape[2:] for batch in varied), strict=True)
+    assert sorted(heights) == sorted(widths) == list(range(9, 41))
+    for before, after, height, width in zip(whole, varied, heights, widths, strict=True):
+        for top in ("IMAGE", "label"):
+            assert np.array_equal(after[top], before[top][..., :height, :width])
+    assert len({batch["label"].shape for batch in batches("crop_sizes: 4")}) == 4
