@@ -76,7 +76,7 @@ class Video:
         usual = 1 / self.timing.rate
         start, last, count = Fraction(0), None, 0
         with self._stream() as stream:
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             for frame in stream.container.decode(stream):
                 count += 1
                 image = _as_shown(frame, stream.sample_aspect_ratio)
@@ -85,9 +85,8 @@ class Video:
                     start, last = (frame.pts or 0) * stream.time_base, VideoFrame(image, Fraction(0), duration)
                 else:
                     time = self._steadied((frame.pts or 0) * stream.time_base - start)
-                    image = resize(
-                        image, *last.image.shape[:2]
-                    )  # a stream may change its size; a player's window stays
+                    # A stream may change its size, but a player's window stays.
+                    image = resize(image, *last.image.shape[:2])
                     last = VideoFrame(image, time if time > last.time else last.time + usual, duration)
                 yield last
             if last is None:
@@ -115,8 +114,8 @@ class Video:
         import av
 
         try:
-            # An absolute path, so that FFmpeg never takes a name with a colon for a network address.
-            with av.open(str(self.path.absolute()), metadata_errors="ignore") as container:
+            # As a Path, so that FFmpeg never takes a name for a network address or a pattern of names.
+            with av.open(self.path) as container:
                 stream = container.streams.best("video")
                 if stream is None:
                     raise CaffeCompatError(f"{self.path}: there is no video in this file")
@@ -156,7 +155,7 @@ def write_video(path: PathLike, timing: Timing | None = None) -> Iterator[Callab
         timing = Timing(timing.rate)
     with atomic_path(path) as draft:
         try:
-            container = av.open(str(draft.absolute()), "w")
+            container = av.open(draft, "w")
             try:
                 encoder = _Encoder(path, container, timing)
                 yield encoder.add
@@ -184,10 +183,11 @@ class _Encoder:
         height, width = image.shape[:2]
         if self.stream is None:
             self._start(height, width)
-        if (height, width) != (self.stream.height, self.stream.width):
+        context = self.stream.codec_context
+        if (height, width) != (context.height, context.width):
             raise CaffeCompatError(
                 f"{self.path}: a video has one size, but a frame of {width}x{height} follows those of "
-                f"{self.stream.width}x{self.stream.height}; write to a folder instead"
+                f"{context.width}x{context.height}; write to a folder instead"
             )
         time, duration = self.next_time if time is None else time, duration or 1 / self.rate
         rgb = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if image.ndim == 2 else image
@@ -206,12 +206,13 @@ class _Encoder:
     def _start(self, height: int, width: int) -> None:
         codec, options = ENCODERS[Path(self.path).suffix.lower()]
         stream = self.stream = self.container.add_stream(codec, rate=self.rate, options=dict(options))
-        stream.height, stream.width = height, width
+        context = stream.codec_context
+        context.height, context.width = height, width
         # H.264's usual half-size colour planes need even sides. Full planes keep an odd size as it is.
-        stream.pix_fmt = "yuv444p" if codec == _H264[0] and (height % 2 or width % 2) else "yuv420p"
-        stream.time_base = stream.codec_context.time_base = self.tick
-        stream.codec_context.colorspace, stream.codec_context.color_range = _SMPTE_170M, _LIMITED_RANGE
-        stream.codec_context.max_b_frames = 0  # with reordered frames, MP4 misplaces the end of variable-rate video
+        context.pix_fmt = "yuv444p" if codec == _H264[0] and (height % 2 or width % 2) else "yuv420p"
+        stream.time_base = context.time_base = self.tick
+        context.colorspace, context.color_range = _SMPTE_170M, _LIMITED_RANGE
+        context.max_b_frames = 0  # with reordered frames, MP4 misplaces the end of variable-rate video
 
     def _mux(self, frame: Any) -> None:
         for packet in self.stream.encode(frame):

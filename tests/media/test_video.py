@@ -73,6 +73,13 @@ def test_hd_colours_and_wide_pixels_are_honoured(tmp_path):
     np.testing.assert_allclose(corners(image), corners(quarters()), atol=6)
 
 
+def test_tags_in_an_old_encoding_and_a_name_like_a_pattern_do_no_harm(tmp_path):
+    record(tmp_path / "a.mkv", lambda stream: stream.metadata.update(title="Cafe de Flore"))
+    (tmp_path / "100%d.mkv").write_bytes((tmp_path / "a.mkv").read_bytes().replace(b"Cafe de", b"Caf\xe9 de"))
+    (frame,) = Video(tmp_path / "100%d.mkv")
+    np.testing.assert_allclose(corners(frame.image), corners(quarters()), atol=6)
+
+
 def test_an_interrupted_video_leaves_no_file(tmp_path):
     with pytest.raises(KeyboardInterrupt), write_video(tmp_path / "a.mp4") as add:
         add(quarters())
