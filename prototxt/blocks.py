@@ -18,7 +18,7 @@ IMAGENET_INPUT = {
 def conv(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, **settings: Any) -> str:
     """A convolution that keeps the size unless it has a stride."""
     pad = kernel // 2 * settings.get("dilation", 1)
-    defaults = {"weight_filler": {"type": "msra"}} | ({"pad": pad} if pad else {})
+    defaults: dict[str, Any] = {"weight_filler": {"type": "msra"}} | ({"pad": pad} if pad else {})
     settings = {key: value for key, value in settings.items() if (key, value) not in (("stride", 1), ("dilation", 1))}
     return net.add(name, "Convolution", bottom, num_output=outputs, kernel_size=kernel, **defaults | settings)
 

@@ -47,7 +47,8 @@ def _flow_votes(scene: Scene, levels: Sequence[float], each: bool) -> Array:
     if each:
         votes = truth.annotators * np.uint8(UNANIMOUS)
     else:  # thinning may put two levels' lines a pixel apart, so a pixel gets its neighbours' votes too
-        near = sum(cv2.dilate(level.view(np.uint8), np.ones((3, 3), np.uint8)) for level in truth.annotators)
+        spread = [cv2.dilate(level.view(np.uint8), np.ones((3, 3), np.uint8)) for level in truth.annotators]
+        near = np.sum(spread, axis=0, dtype=np.intp)
         shares = np.rint(np.linspace(0, UNANIMOUS, len(levels) + 1)).astype(np.uint8)
         votes = (shares[near] * truth.annotators.any(0))[None]
     return np.asarray(votes if truth.known is None else np.where(truth.known, votes, UNKNOWN), np.uint8)

@@ -39,7 +39,9 @@ def locate_files(layer: Message, named_in: PathLike) -> None:
     """Apply `locate` to every path in a data layer."""
     settings = data_settings(layer)
     for block in (layer.transform_param, settings, *getattr(settings, "mix", ())):
-        for field, value in block.ListFields() if block is not None else ():
+        if block is None:
+            continue
+        for field, value in block.ListFields():
             if field.name in _PATH_FIELDS:
                 setattr(block, field.name, locate(value, named_in))
             elif field.name == "flow":

@@ -76,7 +76,7 @@ class Python(Layer):
             return [blob.shape for blob in self.top]
 
     def forward(self, *bottoms: Tensor) -> tuple[Tensor, ...]:
-        tops: tuple[Tensor, ...] = _UserPass.apply(self, *bottoms, *self.blobs)
+        tops: tuple[Tensor, ...] = _UserPass.apply(self, *bottoms, *self.blobs)  # type: ignore[no-untyped-call]
         return tops
 
     def run_forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
