@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
 from caffe_compat.layers import Layer
-from caffe_compat.layers.base import Shape, Sink, Source, as_tuple, require_sound_shape
+from caffe_compat.layers.base import Shape, Sink, Source, as_tuple, channels_last, require_sound_shape
 from caffe_compat.layers.batch_norm import BatchNorm
 from caffe_compat.layers.fillers import fill
 from caffe_compat.layers.params import Param, ParamTable
@@ -23,7 +23,7 @@ from caffe_compat.schema.geometry import Alignment
 from caffe_compat.schema.messages import Message, describe, pb
 from caffe_compat.schema.state import active_layers, net_state
 
-__all__ = ["Net", "Param", "Step"]
+__all__ = ["Net", "Param", "Step", "laid_out"]
 
 logger = logging.getLogger(__name__)
 
@@ -202,7 +202,11 @@ class Net(nn.Module):
                 raise CaffeCompatError(f"{self.definition.origin}: no {kind} {name!r}.{hint}")
 
     def forward(self, inputs: Mapping[str, Tensor] | None = None, /, **named: Tensor) -> dict[str, Tensor]:
-        return self.run({**(inputs or {}), **named})
+        given = {**(inputs or {}), **named}
+        if torch.compiler.is_compiling():
+            return self.run(given)
+        # The caller gets the usual memory order back, so that `view` works.
+        return {name: top.contiguous() for name, top in self.run(laid_out(given)).items()}
 
     def run(self, inputs: Mapping[str, Tensor], wanted: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Any blobs by name, by default the outputs. Only the layers and inputs that they depend on are used."""
@@ -306,6 +310,11 @@ class Net(nn.Module):
                 tops = _top_shapes(step.layer, tuple(shapes[name] for name in step.bottoms), given)
             shapes.update(zip(step.tops, tops, strict=True))
         return shapes
+
+
+def laid_out(blobs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Inputs in the memory order that the layers compute fastest."""
+    return {name: channels_last(torch.as_tensor(blob)) for name, blob in blobs.items()}
 
 
 def _top_shapes(layer: Layer, bottoms: tuple[Shape, ...], input_shapes: Mapping[str, Shape]) -> tuple[Shape, ...]:

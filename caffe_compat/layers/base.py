@@ -214,6 +214,11 @@ def plus_tiny(x: Tensor, eps: float) -> Tensor:
     return (x * 2.0**20 + eps * 2.0**20) / 2.0**20 if torch.compiler.is_exporting() and 0 < eps < 1e-7 else x + eps
 
 
+def channels_last(x: Tensor) -> Tensor:
+    """Pictures in the memory order that convolves and pools fastest. The layers after them keep it."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
 def can_inspect(blob: Tensor) -> bool:
     """Whether values may be read for a check: not while tracing, and not on a GPU, which it would stall."""
     return blob.device.type == "cpu" and not torch.compiler.is_compiling()

@@ -79,8 +79,9 @@ class ModuleLayer(Layer):
                 raise CaffeCompatError(f"{self.module_class.__name__}: {type(error).__name__}: {error}") from error
 
     def forward(self, *bottoms: Tensor) -> Any:
+        plain = [x.contiguous() for x in bottoms]  # `view` fails on channels-last blobs
         # An activation made with inplace=True would change a blob that other layers still read.
-        return self.module(*(x.clone() if getattr(self.module, "inplace", False) else x for x in bottoms))
+        return self.module(*(x.clone() if getattr(self.module, "inplace", False) else x for x in plain))
 
 
 def as_layer(module_class: type[nn.Module]) -> type[Layer]:

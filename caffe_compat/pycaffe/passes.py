@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from caffe_compat.converters.fitting import parameters_of
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Shape, Source, as_tuple
+from caffe_compat.layers.base import Shape, Source, as_tuple, channels_last
 from caffe_compat.layers.host_blob import Blob
-from caffe_compat.net import Net
+from caffe_compat.net import Net, laid_out
 from caffe_compat.pycaffe import process
 from caffe_compat.pycaffe.weight_blob import WeightBlob
 from caffe_compat.pycaffe.wiring import Node, wire
-from caffe_compat.training.iteration import arithmetic, channels_last
+from caffe_compat.training.iteration import arithmetic
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class Passes:
     def recompute(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Every blob that a forward pass of `inputs` gives. The blobs stay as they are."""
         with torch.no_grad():
-            return self.module.run(channels_last(inputs), self.module.shapes)
+            return self.module.run(laid_out(inputs), self.module.shapes)
 
     def _forward_layer(self, position: int, node: Node) -> None:
         if node.step is None:
@@ -135,8 +135,8 @@ class Passes:
         elif not isinstance(node.step.layer, Source):
             self._records.pop(position, None)
             bottoms = [self._values(name) for name in node.bottoms]
-            if node.type == "Convolution":  # the layout that convolves fastest; the next layers keep it
-                bottoms = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in bottoms]
+            if node.type == "Convolution":
+                bottoms = [channels_last(x) for x in bottoms]
             if node.has_backward:
                 bottoms = [x.detach().requires_grad_(on) for x, on in zip(bottoms, node.propagates, strict=True)]
             with torch.set_grad_enabled(node.has_backward):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.net import Net
+from caffe_compat.net import Net, laid_out
 from caffe_compat.schema.messages import Message
 from caffe_compat.training.nets import FedNet, matching
 from caffe_compat.training.processes import Team
@@ -43,11 +43,6 @@ def seed_layers(device: torch.device, seed: int) -> None:
     )
 
 
-def channels_last(blobs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    layout = torch.channels_last
-    return {name: blob.contiguous(memory_format=layout) if blob.ndim == 4 else blob for name, blob in blobs.items()}
-
-
 def scalar_outputs(net: Net) -> list[str]:
     """The outputs that are worth a place in a log, such as losses and accuracies."""
     return [name for name in net.outputs if all(size == 1 for size in net.shapes[name])]
@@ -77,7 +72,7 @@ class _Forward(nn.Module):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         with lower_precision(self.precision, self.device):
-            blobs, terms = self.net.run_with_losses(channels_last(inputs), dict.fromkeys((*self.reported, *self.keep)))
+            blobs, terms = self.net.run_with_losses(laid_out(inputs), dict.fromkeys((*self.reported, *self.keep)))
         weighted = [term * self.side_weight if top in self.side else term for top, term in terms.items()]
         loss = torch.stack([term.float() for term in weighted]).sum()
         self.kept = {name: blobs[name].detach() for name in self.keep}

@@ -19,6 +19,7 @@ from caffe_compat.converters.stored import Blob, Weights
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike
+from caffe_compat.net import laid_out
 from caffe_compat.schema.messages import copied, pb
 from caffe_compat.training import nets, schedule
 from caffe_compat.training.checks import check_data, require_loss
@@ -27,7 +28,6 @@ from caffe_compat.training.graphs import EAGER_ITERATIONS, Replayer, can_replay
 from caffe_compat.training.iteration import (
     Iteration,
     arithmetic,
-    channels_last,
     lower_precision,
     scalar_outputs,
     seed_layers,
@@ -330,7 +330,7 @@ class Solver:
 
     def batches(self, count: int) -> Iterator[Mapping[str, Tensor]]:
         """The next training batches, as the network takes them."""
-        return (channels_last(self.feed.prepare({**self.inputs, **self.feed.read()})) for _ in range(count))
+        return (laid_out(self.feed.prepare({**self.inputs, **self.feed.read()})) for _ in range(count))
 
     @torch.no_grad()
     def result(self, for_inference: bool = True) -> Weights:

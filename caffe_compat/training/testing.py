@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from caffe_compat.training.iteration import arithmetic, channels_last, lower_precision
+from caffe_compat.net import laid_out
+from caffe_compat.training.iteration import arithmetic, lower_precision
 from caffe_compat.training.nets import FedNet
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def score(fed: FedNet, batches: int, precision: str = "exact", inputs: Mapping[s
     loss, sums = torch.zeros((), dtype=torch.float64, device=device), dict[str, Tensor]()
     with arithmetic(precision, device), lower_precision(precision, device):
         for _ in range(batches):
-            blobs, terms = net.run_with_losses(channels_last(fed.feed.prepare({**(inputs or {}), **fed.feed.read()})))
+            blobs, terms = net.run_with_losses(laid_out(fed.feed.prepare({**(inputs or {}), **fed.feed.read()})))
             loss += sum(terms.values())
             for name, blob in blobs.items():
                 sums[name] = sums.get(name, 0) + (blob if name in listed else blob.float().mean()).double().flatten()

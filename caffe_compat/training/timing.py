@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from caffe_compat.layers.base import Source
-from caffe_compat.net import Step
-from caffe_compat.training.iteration import arithmetic, channels_last, lower_precision
+from caffe_compat.net import Step, laid_out
+from caffe_compat.training.iteration import arithmetic, lower_precision
 from caffe_compat.training.nets import FedNet
 
 
@@ -49,7 +49,7 @@ def _time_pass(fed: FedNet, precision: str, share: int) -> list[LayerTime]:
     blobs = {name: torch.zeros(shape, device=device) for name, shape in net.inputs.items()}
     readers = (row for row, step in zip(rows, net.steps, strict=True) if fed.feed.shapes.keys() & {*step.tops})
     with timed(next(readers, LayerTime("", "")), "forward"):
-        blobs = channels_last(blobs | next(fed.feed))
+        blobs = laid_out(blobs | next(fed.feed))
     for row, step in zip(rows, net.steps, strict=True):
         if isinstance(step.layer, Source):
             continue

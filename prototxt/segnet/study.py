@@ -25,13 +25,12 @@ from caffe_compat.inference.detector import Detector
 from caffe_compat.media import Array
 from caffe_compat.media.images import read_map
 from caffe_compat.models import ModelSource
-from caffe_compat.net import Net
+from caffe_compat.net import Net, laid_out
 from caffe_compat.prototxt.segnet.held import HeldFeed, held, labelled_scenes, write_arrays
 from caffe_compat.prototxt.segnet.narrowing import narrowed
 from caffe_compat.prototxt.segnet.plan import DataSet, Run
 from caffe_compat.schema.definition import Definition, read_definition
 from caffe_compat.training.class_weights import median_frequency_weights
-from caffe_compat.training.iteration import channels_last
 from caffe_compat.training.nets import apply_changes
 from caffe_compat.training.processes import training_device
 from caffe_compat.training.settings import Settings, overridden, read_settings
@@ -169,7 +168,7 @@ class Study:
         apply_weights(net, weights)
         net.to(device)
         feed = self._feed(run, run.data.splits[1], device)
-        batches = (channels_last({name: batch[name] for name in net.inputs}) for batch in feed.in_order())
+        batches = (laid_out({name: batch[name] for name in net.inputs}) for batch in feed.in_order())
         truth = held(self.arrays_file(run.data, run.data.splits[1]), "label", torch.device("cpu"))[:, 0].numpy()
         scores = (functional.interpolate(net(batch)["prob"], truth.shape[1:], mode="bilinear") for batch in batches)
         found = torch.cat([each.max(1).indices.byte() for each in scores]).cpu().numpy()

@@ -8,6 +8,7 @@ import caffe_compat
 from caffe_compat import CaffeCompatError
 from caffe_compat.converters.caffemodel import encode_blob, write_caffemodel
 from caffe_compat.converters.fitting import weights_of
+from caffe_compat.layers.modules import as_layer
 from caffe_compat.layers.registry import LAYER_TYPES
 from caffe_compat.schema.definition import define
 from caffe_compat.schema.messages import pb
@@ -81,6 +82,18 @@ def test_gradients_match_finite_differences_in_float64():
 def test_each_v1_type_becomes_a_known_one(kind):
     old = parse_text(f"layers {{ type: {kind} }}", pb.NetParameter)
     assert define(old, dialect="bvlc").proto.layer[0].type in LAYER_TYPES
+
+
+def test_users_modules_and_callers_can_view_their_blobs(monkeypatch):
+    class Mirror(torch.nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1).flip(1).view(x.shape)
+
+    monkeypatch.setitem(LAYER_TYPES, "Mirror", as_layer(Mirror))
+    x = noise(2, 3, 4, 5)
+    tops = build(layer("Mirror", "x", "y") + layer("ReLU", "x", "z"), x=x.shape)(x=x)
+    assert torch.equal(tops["y"], x.flip(1, 2, 3))
+    assert torch.equal(tops["z"].view(-1), x.relu().view(-1))
 
 
 def test_a_hook_sees_its_own_layers_top():

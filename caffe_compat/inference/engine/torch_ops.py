@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError, located
-from caffe_compat.layers.base import as_tuple
+from caffe_compat.layers.base import as_tuple, channels_last
 from caffe_compat.rewrites import ops
 from caffe_compat.rewrites.graph import Node
 
@@ -20,10 +20,6 @@ Function = Callable[..., Any]
 
 # A GPU's tensor cores take half-precision channels eight at a time.
 _ALIGNMENT = 8
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 class TorchFunctions:
