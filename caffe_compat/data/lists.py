@@ -1,14 +1,18 @@
 """List files: one sample a line, as people really save them."""
 
+import csv
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, read_text
+from caffe_compat.media.images import IMAGE_SUFFIXES
 
 MAX_LIST_BYTES = 1 << 29
 _QUOTED_OR_BARE = re.compile(r'"([^"]*)"|([^ ]+)')
+# Elsewhere a comma or semicolon is part of a name.
+_SEPARATOR_AFTER_PICTURE = re.compile(f'(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})"? *([,;])', re.IGNORECASE)
 _BLANK_AFTER_SUFFIX = re.compile(r"(?:(?<=\.[A-Za-z]\w)|(?<=\.[A-Za-z]\w\w)|(?<=\.[A-Za-z]\w\w\w)) +")
 
 
@@ -23,9 +27,11 @@ class ListLine:
         return f"{self.path}:{self.number}"
 
     def fields(self, count: int | None = None) -> list[str]:
-        """Split at tabs if there are any, else at blanks outside quotes, or only at those that end a file name."""
+        """Split at tabs, or as CSV, or else at blanks outside quotes, or only at those that end a file name."""
         if "\t" in self.text:
             fields = [field.strip().strip('"') for field in self.text.split("\t") if field.strip()]
+        elif separator := _SEPARATOR_AFTER_PICTURE.search(self.text):
+            fields = [field.strip() for field in self._cells(separator[1]) if field.strip()]
         else:
             fields = [quoted or bare for quoted, bare in _QUOTED_OR_BARE.findall(self.text)]
             if '"' not in self.text and len(fields) != count:
@@ -40,6 +46,12 @@ class ListLine:
                 "separate them with tabs if a path holds blanks"
             )
         return fields
+
+    def _cells(self, separator: str) -> list[str]:
+        try:
+            return next(csv.reader([self.text], delimiter=separator, skipinitialspace=True))
+        except csv.Error as error:
+            raise CaffeCompatError(f"{self.where}: {error}") from error
 
     def file(self, field: str, root: PathLike | None = None) -> Path:
         """The file that `field` names, under `root` if given, else beside the list or in the working folder."""

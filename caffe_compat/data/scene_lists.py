@@ -1,6 +1,7 @@
 """Scenes from a list file, for YouTube Motion Boundaries and users' own data."""
 
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def read_scene_list(path: Path) -> list[Scene]:
 
 
 def _named_columns(line: ListLine) -> list[str]:
-    columns = line.text.lower().split()
+    columns = re.findall(r'[^\s,;"]+', line.text.lower())
     for column in columns:
         if column not in COLUMNS:
             hint = suggest(column, COLUMNS) or f" The columns are {listing(COLUMNS, len(COLUMNS))}."

@@ -90,9 +90,10 @@ def test_a_list_without_a_header_takes_three_annotators(tmp_path):
     assert [annotation.path.name for annotation in second.motion] == ["x.png", "y.png", "z.png"]
 
 
-def test_a_list_with_a_header_gaps_and_a_repeated_frame(tmp_path):
+@pytest.mark.parametrize("separator", " ,;")
+def test_a_list_with_a_header_gaps_and_a_repeated_frame(tmp_path, separator):
     tree(tmp_path, "a.jpg", "m.png", "f.flo")
-    (tmp_path / "scenes.txt").write_text("Mask image flow\nm.png a.jpg -\n- a.jpg f.flo\n")
+    (tmp_path / "scenes.txt").write_text('"Mask" image flow\nm.png a.jpg -\n- a.jpg f.flo\n'.replace(" ", separator))
     masked, flowing = read_scenes(tmp_path)
     assert (masked.flow, masked.motion) == (None, (Annotation(tmp_path / "m.png", "regions"),))
     assert (flowing.flow, flowing.motion) == (tmp_path / "f.flo", ())
@@ -100,7 +101,13 @@ def test_a_list_with_a_header_gaps_and_a_repeated_frame(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["my dir/é 1.JPG\tb.png", '"my dir/é 1.JPG"  b.png ', "my dir/é 1.JPG b.png", "my dir\\é 1.JPG b.png"]
+    "line",
+    [
+        *(f"my dir/é 1.JPG{separator}b.png" for separator in ("\t", " ", ",", "; ")),
+        '"my dir/é 1.JPG"  b.png ',
+        '"my dir/é 1.JPG","b.png",',
+        "my dir\\é 1.JPG b.png",
+    ],
 )
 def test_lists_as_people_save_them(tmp_path, line):
     tree(tmp_path, "my dir/é 1.JPG", "b.png")
@@ -108,6 +115,11 @@ def test_lists_as_people_save_them(tmp_path, line):
     (read,) = read_list(tmp_path / "list.txt")
     assert [read.file(field) for field in read.fields(2)] == [tmp_path / "my dir/é 1.JPG", tmp_path / "b.png"]
     assert read_scenes(tmp_path / "list.txt")[0].objects == (Annotation(tmp_path / "b.png"),)
+
+
+def test_a_comma_inside_a_name_separates_nothing(tmp_path):
+    (tree(tmp_path, "Paris,2019.jpg", "b.png") / "list.txt").write_text("Paris,2019.jpg b.png")
+    assert read_scenes(tmp_path / "list.txt")[0].image == tmp_path / "Paris,2019.jpg"
 
 
 @pytest.mark.parametrize(
