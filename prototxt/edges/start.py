@@ -1,14 +1,15 @@
-"""`python -m caffe_compat.prototxt.edges.start FOLDER` writes the public weights that the recipe starts from."""
+"""`python -m caffe_compat.prototxt.edges.start FOLDER` writes the public weights and the drawings for the recipe."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
+import typer
 from safetensors.numpy import load_file
 
 from caffe_compat.converters.formats import read_weights, write_weights
 from caffe_compat.converters.stored import Blob, Weights
 from caffe_compat.errors import import_extra
+from caffe_compat.prototxt.edges.drawings import write_drawings
 from caffe_compat.prototxt.edges.write import BLOCKS
 
 TRUNK, TRANSFORMER = "timm/efficientnet_lite0.ra_in1k", "facebook/dinov2-small"
@@ -38,12 +39,14 @@ def transformer_weights(state: dict[str, Blob]) -> Weights:
     return Weights(blobs)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, teacher: bool = False) -> None:
     download = import_extra("huggingface_hub", "recipes", "Fetching pretrained weights").hf_hub_download
     write_weights(folder / "trunk.safetensors", read_weights(download(TRUNK, "model.safetensors")))
-    state = load_file(download(TRANSFORMER, "model.safetensors"))
-    write_weights(folder / "transformer.safetensors", transformer_weights(state))
+    write_drawings(folder / "drawings")
+    if teacher:
+        state = load_file(download(TRANSFORMER, "model.safetensors"))
+        write_weights(folder / "transformer.safetensors", transformer_weights(state))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    typer.run(main)

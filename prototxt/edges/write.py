@@ -12,6 +12,15 @@ STAGES = ((24, 3, 2, 2), (40, 5, 2, 2), (80, 3, 2, 3), (112, 5, 1, 3), (192, 5, 
 # The decoders' channels, from stride 2 on.
 STUDENT_WIDTHS, TEACHER_WIDTHS = (16, 32, 64, 96, 96), (32, 64, 192)
 BLOCKS, TAPPED_BLOCKS, TOKEN_WIDTH = 12, (6, 9, 12), 384
+# Near the share of annotators who drew a boundary within a pixel or two.
+LABEL = {"label": ["OBJECT_BOUNDARIES"], "spread": 1.5, "spread_each": True}
+COLOURS = {
+    "brightness": 0.05,
+    "contrast": {"min": -0.3, "max": 0.3},
+    "color": {"min": 0.85, "max": 1.15},
+    "saturation": {"min": 0.4, "max": 1.4},
+    "photometric_share": 0.8,
+}
 FROZEN = [{"lr_mult": 0}]
 
 
@@ -112,8 +121,13 @@ def _picture(net: Draft, **rules: Any) -> None:
     net.add("data", "Input", shape=[{"dim": [1, 3, 321, 481]}], **rules)
 
 
-def _bsds(net: Draft, batch_size: int, scales: tuple[float, float], crop: int = 320) -> None:
-    """The label is near the share of annotators who drew a boundary within a pixel or two."""
+def _bsds(net: Draft, batch_size: int, scales: tuple[float, float], turned: float) -> None:
+    """`turned` is the share of samples at any angle. The others are nearly upright, like the pictures to come."""
+    mix = [
+        {"weight": round(0.96 - turned, 2), "augment_param": {"rotate": 10}},
+        {"weight": turned, "augment_param": {"rotate": 180}},
+        {"weight": 0.04, "source": "$DRAWINGS"},
+    ]
     net.add(
         "bsds",
         "SceneData",
@@ -123,21 +137,16 @@ def _bsds(net: Draft, batch_size: int, scales: tuple[float, float], crop: int = 
             "source": "$BSDS",
             "split": "train+val",
             "batch_size": batch_size,
-            "label": ["OBJECT_BOUNDARIES"],
-            "spread": 1.5,
-            "spread_each": True,
+            "mix": mix,
+            "crop_sizes": 8,
+            **LABEL,
         },
         augment_param={
-            "crop_size": crop,
+            "crop_size": 320,
             "flip": True,
-            "rotate": 180,
             "scale": {"min": scales[0], "max": scales[1]},
             "stretch": {"min": 0.8, "max": 1.25},
-            "brightness": 0.05,
-            "contrast": {"min": -0.3, "max": 0.3},
-            "color": {"min": 0.85, "max": 1.15},
-            "saturation": {"min": 0.4, "max": 1.4},
-            "photometric_share": 0.8,
+            **COLOURS,
         },
     )
 
@@ -149,8 +158,9 @@ def _loss(net: Draft, name: str, logits: str, label: str, **settings: Any) -> No
 
 def _solver(net: str, **fields: Any) -> str:
     common = {"type": "AdamW", "momentum": 0.9, "momentum2": 0.99, "lr_policy": "cosine", "warmup_share": 0.04}
-    reporting = {"precision": "fast", "random_seed": 1, "display": 200, "average_loss": 200}
-    return message_text(pb.SolverParameter, net=net, **common, **fields, **reporting)
+    reporting = {"precision": "fast", "random_seed": 1, "display": 200, "average_loss": 200, "cuda_graph": True}
+    settings: dict[str, Any] = common | fields | reporting
+    return message_text(pb.SolverParameter, net=net, **settings)
 
 
 def files() -> dict[str, object]:
@@ -162,17 +172,17 @@ def files() -> dict[str, object]:
 
     teacher = _draft("edges teacher", "Needs --plugin transformer.py.", "teacher/edges")
     _picture(teacher, include={"phase": "TEST"})
-    _bsds(teacher, 8, (0.7, 1.4))
+    _bsds(teacher, 8, (0.75, 1.4), turned=0.3)
     logits = _teacher(teacher)
     teacher.add("teacher/edges", "Sigmoid", logits, include={"phase": "TEST"})
     _loss(teacher, "loss", logits, "label")
 
     train = _draft("edges", "", "logits")
-    _bsds(train, 8, (0.65, 1.4), crop=224)
+    _bsds(train, 8, (0.75, 1.5), turned=0.4)
     _loss(train, "loss", _student(train, 0.4), "label")
 
     distil = _draft("edges", "The student beside its frozen teacher. Needs --plugin transformer.py.", "logits")
-    _bsds(distil, 16, (0.55, 1.6))
+    _bsds(distil, 16, (0.6, 1.6), turned=0.5)
     taught, logits = distil.add("teacher/edges", "Sigmoid", _teacher(distil)), _student(distil, 0.5)
     distil.note()
     _loss(distil, "teacher_loss", logits, taught)

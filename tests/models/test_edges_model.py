@@ -1,0 +1,74 @@
+"""The included edge model: where its lines lie, what it leaves blank, and what its card says."""
+
+import hashlib
+import json
+import re
+
+import numpy as np
+import pytest
+
+import caffe_compat
+from caffe_compat.converters.formats import read_weights
+from caffe_compat.models import PROTOTXT, WEIGHTS
+from caffe_compat.prototxt.edges.drawings import write_drawings
+
+CARD = (WEIGHTS / "edges.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def detector():
+    return caffe_compat.Detector("edges", device="cpu")
+
+
+def test_the_card_is_of_these_weights():
+    content = (WEIGHTS / "edges.caffemodel").read_bytes()
+    assert hashlib.sha256(content).hexdigest() in CARD
+    assert len(content) <= 12_000_000
+
+
+@pytest.mark.parametrize("extra", range(32))
+def test_a_blank_picture_gets_no_frame_or_grid(detector, extra):
+    """Each of the five strides can leave a remainder at the border, so there are 32 cases."""
+    for grey in (0, 128, 255):
+        edges = detector(np.full((128 + extra, 191 - extra, 3), grey, np.uint8))
+        assert max(np.median(edges, axis).max() for axis in (0, 1)) < 0.1
+        assert edges.max() < 0.5
+        assert np.ptp(edges[48:-48, 48:-48]) < 0.01
+
+
+@pytest.mark.parametrize("column", [90, 91, 101])
+def test_a_step_is_found_where_it_is(detector, column):
+    picture = np.full((161, 200, 3), 40, np.uint8)
+    picture[:, column:] = 210
+    for row in (detector(picture)[80], detector(picture.swapaxes(0, 1))[:, 80]):
+        assert row.max() > 0.8
+        assert np.flatnonzero(row > 0.5).mean() == pytest.approx(column - 0.5, abs=1)
+
+
+@pytest.mark.slow
+def test_the_score_is_the_cards(cli, shared):
+    scores = json.loads(cli("evaluate", "--model", "edges", shared / "data/BSDS500", "--json").out)
+    (stated,) = re.findall(r"^\| `edges` \| ([\d.]+) ", CARD, re.MULTILINE)
+    assert scores["ODS"] == pytest.approx(float(stated), abs=0.001)
+    assert scores["ODS"] > 0.790  # HED's published score
+
+
+@pytest.mark.slow
+def test_the_student_learns_beside_a_frozen_teacher(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BSDS", "scenes")
+    monkeypatch.setenv("DRAWINGS", "drawings")
+    write_drawings(tmp_path / "drawings", 2)
+    cli("synthesize", "-o", "scenes", "-n", 2, "--width", 96, "--height", 96, "--jobs", 1)
+    changes = ("bsds.scene_data_param.split=", "bsds.scene_data_param.batch_size=2", "bsds.augment_param.crop_size=64")
+    toy = ["--plugin", PROTOTXT / "edges/transformer.py", "-iterations", 3, "--workers", 0, "--precision", "exact"]
+    toy += [part for change in changes for part in ("--set", change)]
+    done = cli("train", "-solver", "edges/teacher", "-o", "teacher", *toy)
+    assert done.status == 0, done.err
+    starts = ("-weights", "teacher.caffemodel", "-weights", WEIGHTS / "edges.caffemodel")
+    done = cli("train", "-solver", "edges/distil", "-o", "student", *starts, *toy)
+    assert done.status == 0, done.err
+
+    after = read_weights("student.caffemodel").blobs
+    for start, layer, frozen in (("teacher.caffemodel", "teacher/up2", True), (starts[3], "up2", False)):
+        assert np.array_equal(after[layer][0], read_weights(start).blobs[layer][0]) == frozen
