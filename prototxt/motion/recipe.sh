@@ -2,7 +2,7 @@
 # Trains the `motion` model: recipe.sh DATA WORK START [OPTIONS FOR train...]
 #
 # DATA holds BSDS500, DAVIS and CamVid. WORK is a new folder, which gets the scenes and motion.caffemodel.
-# START is ImageNet's ResNet-18 (model.safetensors of timm/resnet18.a1_in1k), or an earlier round's result.
+# START is ImageNet's ResNet-18 (model.safetensors of timm/resnet18.tv_in1k), or an earlier round's result.
 # $COUNT scenes are made with $SEED; each takes about 5 MB with its cached flow.
 set -eu
 data=$(cd "$1" && pwd) work=$2 start=$3
