@@ -121,38 +121,34 @@ def _train() -> Draft:
     return net
 
 
-def _solver(comment: str, **fields: Any) -> str:
-    update = {"type": "AdamW", "momentum": 0.9, "momentum2": 0.99, "weight_decay": 0.03, "clip_gradients": 1}
-    schedule = {"lr_policy": "cosine", "warmup_iter": 100, "precision": "fast", "random_seed": 1}
-    reporting = {"display": 200, "average_loss": 200, "snapshot": 1000, "snapshot_prefix": "motion"}
-    return message_text(pb.SolverParameter, comment, net="train.prototxt", **update, **schedule, **reporting, **fields)
-
-
-def _batches(count: int, height: int, width: int) -> list[str]:
-    crop = (f"scenes.augment_param.crop_height={height}", f"scenes.augment_param.crop_width={width}")
-    return [f"scenes.scene_data_param.batch_size={count}", *crop]
-
-
 def files() -> dict[str, object]:
     fixed = "*bn*.batch_norm_param.use_global_stats=true"
+    whole = ("scene_data_param.batch_size=2", "augment_param.crop_height=384", "augment_param.crop_width=512")
     settled = {"average_share": 0.2, "set": [fixed]}
-    widened = {"average_share": 0.4, "warmup_iter": 50, "set": [fixed, *_batches(2, 384, 512)]}
-    first = _solver(
+    widened = {"average_share": 0.4, "warmup_iter": 50, "set": [fixed, *(f"scenes.{change}" for change in whole)]}
+    solver = message_text(
+        pb.SolverParameter,
         "Sized for one CPU core. Statistics of so small a batch are noisy, so later stages keep them fixed.\n"
         "The last shows whole scenes, for the layers that see further than a crop reaches.",
+        net="train.prototxt",
+        type="AdamW",
         base_lr=0.0015,
+        momentum=0.9,
+        momentum2=0.99,
+        weight_decay=0.03,
+        clip_gradients=1,
+        lr_policy="cosine",
+        warmup_iter=100,
+        precision="fast",
+        random_seed=1,
+        display=200,
+        average_loss=200,
+        snapshot=1000,
+        snapshot_prefix="motion",
         curriculum=[
             {"name": "learn", "max_iter": 6600, "solver": {"final_lr_ratio": 0.37, "statistics_iter": 100}},
             {"name": "settle", "base_lr": 0.0004, "max_iter": 4100, "solver": settled},
             {"name": "widen", "base_lr": 0.00025, "max_iter": 1700, "solver": widened},
         ],
     )
-    second = _solver(
-        "A second round, on new scenes and crops of several sizes.",
-        base_lr=0.0004,
-        max_iter=4000,
-        average_share=0.3,
-        set=[fixed, *_batches(2, 352, 448), "scenes.scene_data_param.crop_sizes=8"],
-    )
-    networks = {"deploy.prototxt": _deploy(), "train.prototxt": _train()}
-    return networks | {"solver.prototxt": first, "refine_solver.prototxt": second}
+    return {"deploy.prototxt": _deploy(), "train.prototxt": _train(), "solver.prototxt": solver}

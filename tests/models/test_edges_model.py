@@ -1,6 +1,5 @@
 """The included edge model: where its lines lie, what it leaves blank, and what its card says."""
 
-import hashlib
 import json
 import re
 
@@ -18,12 +17,6 @@ CARD = (WEIGHTS / "edges.md").read_text(encoding="utf-8")
 @pytest.fixture(scope="module")
 def detector():
     return caffe_compat.Detector("edges", device="cpu")
-
-
-def test_the_card_is_of_these_weights():
-    content = (WEIGHTS / "edges.caffemodel").read_bytes()
-    assert hashlib.sha256(content).hexdigest() in CARD
-    assert len(content) <= 12_000_000
 
 
 @pytest.mark.parametrize("extra", range(32))

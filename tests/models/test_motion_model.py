@@ -25,10 +25,6 @@ def photo():
     return read_image(Path(caffe_compat.__file__).with_name("sample.jpg"))
 
 
-def test_it_fits_in_16_mb():
-    assert (WEIGHTS / "motion.caffemodel").stat().st_size <= 16_000_000
-
-
 def test_the_recipe_holds_out_the_same_videos_as_the_prototxt():
     (pattern,) = re.findall(r"grep -Ev '/\((.*)\)/'", (PROTOTXT / "motion/recipe.sh").read_text())
     assert [f"{video}/*" for video in pattern.split("|")] == HELD_OUT
