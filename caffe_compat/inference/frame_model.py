@@ -137,7 +137,7 @@ class FrameModel(ABC):
         inputs = map_inputs(self.network.info)
         if (choice or weights) and len(inputs) != 1:
             raise CaffeCompatError(f"{self.network.origin} has {len(inputs)} inputs for boundary maps, not one to fill")
-        if choice and not weights and _is_folder(choice):
+        if choice and not weights and names_a_folder(choice):
             self._map_files = MapFiles(choice, role_of(inputs[0]))
             self._needs |= self._map_files.needs
             return
@@ -157,14 +157,14 @@ class FrameModel(ABC):
             raise CaffeCompatError(f"{self.network.origin} takes no flow; for motion boundaries use --model motion")
         if callable(choice):
             self._estimate = choice
-        elif choice and not weights and _is_folder(choice):
+        elif choice and not weights and names_a_folder(choice):
             self._flow_files = FlowFiles(choice)
         elif choice or weights:
             method = choice or self.network.info.flow
             self._estimate = open_flow(method, weights, None if method in DIS_METHODS else device, precision)
 
 
-def _is_folder(choice: PathLike) -> bool:
+def names_a_folder(choice: PathLike) -> bool:
     """A built-in name stays one whatever folders lie about; ./NAME is the folder."""
     return Path(choice).is_dir() and choice not in METHODS and choice not in built_in_models()
 

@@ -22,6 +22,7 @@ from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.evaluation import score_labels
 from caffe_compat.files import read_text, write_text
 from caffe_compat.inference.detector import Detector
+from caffe_compat.inference.frame_model import names_a_folder
 from caffe_compat.media import Array
 from caffe_compat.media.images import read_map
 from caffe_compat.models import ModelSource
@@ -95,7 +96,7 @@ class Study:
             write_arrays(path, labelled_scenes(data.source, split), edges, self._motion(data))
 
     def _motion(self, data: DataSet) -> Callable[[Scene], Array]:
-        if Path(self.boundaries).is_dir():
+        if names_a_folder(self.boundaries):
             return lambda scene: read_map(Path(self.boundaries, data.name, f"{scene.name}.png"))
         detector = _detector(self.boundaries, self.boundary_weights, self.device)
         return lambda scene: detector(scene.image, scene.next_image, scene.previous_image)

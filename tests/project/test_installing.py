@@ -39,7 +39,7 @@ def test_installed_package_works(way, tmp_path):
         address = next(tmp_path.glob("dist/*.whl")).as_uri()
     run(sys.executable, "-m", "venv", "env")
     pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/caffe-compat"
-    run(pip, "install", "--no-compile", f"torch=={version('torch').partition('+')[0]}", f"caffe-compat @ {address}")
+    run(pip, "install", "--no-compile", f"torch=={version('torch').partition('+')[0]}", address)
     (package,) = tmp_path.glob("env/lib/*/site-packages/caffe_compat")
     assert not any((package.parent / name).exists() for name in ("converters", "prototxt", "weights", "tests"))
     modules = {path.relative_to(ROOT).as_posix().removeprefix("caffe_compat/") for path in _sources()}
