@@ -47,7 +47,7 @@ def test_installed_package_works(way, tmp_path):
 
     shutil.copy(package / "sample.jpg", tmp_path / "photo.jpg")
     run(command, "detect", "photo.jpg", "-o", "torch", "--format", "npy")
-    run(pip, "install", f"caffe-compat[cpu] @ {address}")
+    run(pip, "install", "caffe-compat[cpu]")
     run(command, "export", "-o", "edges.onnx")
     run(command, "detect", "photo.jpg", "-o", "onnx", "--format", "npy", "--model", "edges.onnx")
     edges = np.load(tmp_path / "torch/photo.npy")
