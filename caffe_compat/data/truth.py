@@ -7,11 +7,12 @@ import numpy as np
 
 from caffe_compat.data.scenes import Annotation, Scene
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.evaluation import reading
 from caffe_compat.evaluation.matlab import read_annotators
 from caffe_compat.evaluation.truth import FLOW_LEVELS, Truth, truth_from_flow, truth_from_mask
 from caffe_compat.media import Array, Flow, size_text
-from caffe_compat.media.flow_files import read_flow, read_pfm
-from caffe_compat.media.images import read_labels, read_map
+from caffe_compat.media.flow_files import read_flow
+from caffe_compat.media.images import read_map
 
 
 def require_size(array: Array, path: Path, like: Array, other: Path) -> Array:
@@ -33,12 +34,9 @@ def read_true_flow(scene: Scene) -> Flow:
 
 def read_regions(annotation: Annotation) -> list[Array]:
     """Each annotator's numbered regions; none if the file only draws boundaries."""
-    suffix = annotation.path.suffix.lower()
-    if suffix == ".mat":
+    if annotation.path.suffix.lower() == ".mat":
         return list(read_annotators(annotation.path, "Segmentation"))
-    if annotation.kind == "boundaries":
-        return []
-    return [np.atleast_3d(read_pfm(annotation.path))[..., 0] if suffix == ".pfm" else read_labels(annotation.path)]
+    return [] if annotation.kind == "boundaries" else [reading.read_regions(annotation.path)]
 
 
 def read_boundaries(annotation: Annotation) -> list[Array]:
@@ -49,9 +47,11 @@ def read_boundaries(annotation: Annotation) -> list[Array]:
     if suffix == ".mat":
         return [np.asarray(drawn) != 0 for drawn in read_annotators(path, "Boundaries")]
     if suffix == ".pfm":
-        return [np.atleast_3d(read_pfm(path))[..., 0] > 0]
+        return [reading.read_regions(path) > 0]
     drawn = read_map(path)
-    if suffix in (".jpg", ".jpeg"):  # its faint values are compression, not votes
+    if np.count_nonzero(drawn > 0.5) > drawn.size / 2:  # dark lines on white
+        drawn = 1 - drawn
+    if suffix in reading.JPEG_SUFFIXES:  # its faint values are compression, not votes
         return [drawn >= 0.5]
     return [drawn > 0 if drawn.max() < 1.5 / 255 else drawn.clip(0, 1)]  # labels are saved as 0/1 as often as 0/255
 

@@ -59,7 +59,7 @@ def is_built_in(layer: Layer) -> bool:
 
 def is_traceable(layer: Layer) -> bool:
     """Whether a layer computes in torch alone, as exporting it and recording it for a GPU need."""
-    return getattr(layer, "exportable", True) and not getattr(layer, "runs_on_host", False)
+    return getattr(layer, "exportable", True)
 
 
 def _top_shapes(layer: Layer, *bottoms: Shape) -> list[Shape]:

@@ -14,8 +14,10 @@ WIDTHS = {1: 16, 2: 32, 3: 48, 4: 64, 5: 96}
 LOSS_WEIGHTS = {5: 0.1, 4: 0.2, 3: 0.4, 2: 1}
 # The network predicts flow in units of this many pixels.
 UNIT = 5
-# The correlation's largest displacement, at level 2, and what its cosines are multiplied by before the softmax.
-REACH, SHARPNESS = 5, 15
+# By level, a correlation's largest displacement.
+REACH = {2: 2, 3: 6}
+# The channels that are correlated, and what their cosines are multiplied by before the softmax.
+FEATURES, SHARPNESS = 32, 15
 PICTURE = {"mean": [110], "scale": [1 / 64]}
 MODEL_INFO = {
     "description": "Optical flow: a narrow FlowNetC",
@@ -40,28 +42,33 @@ def _doubled(net: Draft, name: str, bottom: str, outputs: int, **settings: Any) 
     return net.add(name, "Deconvolution", bottom, **shape, **settings)
 
 
+def _matches(net: Draft, both: str, level: int) -> str:
+    """Features of unit length are compared, and a softmax brings out the best match."""
+    net.note(f"Matches up to {REACH[level] * 2**level} pixels apart")
+    features = batch_norm(net, conv(net, f"features{level}", both, FEATURES, bias_term=False))
+    unit = net.add(f"unit{level}", "Normalize", features, norm_param={"across_spatial": False})
+    frames = [f"unit{level}a", f"unit{level}b"]
+    net.add(f"unit{level}_frames", "Slice", unit, top=frames, axis=0)
+    reach: Settings = {"correlation_param": {"kernel_size": 1, "max_displacement": REACH[level], "pad": REACH[level]}}
+    costs = net.add(f"corr{level}", "Correlation", *frames, **reach)
+    costs = net.add(f"corr{level}_scale", "Power", costs, top=costs, scale=SHARPNESS * FEATURES)
+    return _unit(net, f"conv_matches{level}", net.add(f"matches{level}", "Softmax", costs), WIDTHS[level] - 8, 1)
+
+
 def _body(net: Draft, first: str, second: str) -> dict[int, str]:
     """The predictions by level."""
     net.note("Both frames go through the same tower, as one batch.")
     blob = net.add("frames", "Concat", first, second, axis=0)
     near = _unit(net, "conv2", _unit(net, "conv1", blob, WIDTHS[1], 5, 2), WIDTHS[2], 3, 2)
-    features = batch_norm(net, conv(net, "features", near, WIDTHS[2], bias_term=False))
-    unit = net.add("unit_features", "Normalize", features, norm_param={"across_spatial": False})
-    for name, both in (("conv2", near), ("features_", unit)):
-        net.add(f"{both}_frames", "Slice", both, top=[f"{name}a", f"{name}b"], axis=0)
+    far = _unit(net, "conv2_far", near, FEATURES, 3, 2)
+    net.add("conv2_frames", "Slice", near, top=["conv2a", "conv2b"], axis=0)
     net.add("silence", "Silence", "conv2b", top=[])
-
-    net.note(
-        f"Features of unit length are compared up to {4 * REACH} pixels apart. A softmax brings out the best match."
-    )
-    reach: Settings = {"correlation_param": {"kernel_size": 1, "max_displacement": REACH, "pad": REACH}}
-    costs = net.add("corr", "Correlation", "features_a", "features_b", **reach)
-    costs = net.add("matches", "Softmax", net.add("corr_scale", "Power", costs, top=costs, scale=SHARPNESS * WIDTHS[2]))
-    matches, redirected = _unit(net, "conv_matches", costs, WIDTHS[2] - 8, 1), _unit(net, "conv_redir", "conv2a", 8, 1)
-    blob = net.add("concat_matches", "Concat", matches, redirected)
+    blob = net.add("concat_matches2", "Concat", _matches(net, near, 2), _unit(net, "conv_redir", "conv2a", 8, 1))
     skips = {2: blob}
     for level in (3, 4, 5):
         blob = _unit(net, f"conv{level}", blob, WIDTHS[level], stride=2)
+        if level in REACH:
+            blob = net.add(f"concat_matches{level}", "Concat", blob, _matches(net, far, level))
         blob = skips[level] = _unit(net, f"conv{level}_1", blob, WIDTHS[level])
 
     small: Settings = {"weight_filler": {"type": "gaussian", "std": 0.001}, "param": [{"lr_mult": 0.2}] * 2}
