@@ -30,11 +30,16 @@ ROUNDED: Settings = {"resample_param": {"height_multiple": MULTIPLE, "width_mult
 
 
 def _activated(net: Draft, blob: str) -> str:
-    return net.add(f"{blob}_relu", "ReLU", batch_norm(net, blob), top=blob, negative_slope=0.1)
+    return net.add(f"{blob}_relu", "ReLU", blob, top=blob, negative_slope=0.1)
 
 
-def _unit(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, stride: int = 1) -> str:
-    return _activated(net, conv(net, name, bottom, outputs, kernel, stride=stride, bias_term=False))
+def _unit(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, **settings: Any) -> str:
+    """No batch normalisation: it would take the mean motion of a small batch away from each of its scenes."""
+    return _activated(net, conv(net, name, bottom, outputs, kernel, **settings))
+
+
+def _tower_unit(net: Draft, name: str, bottom: str, outputs: int, kernel: int) -> str:
+    return _activated(net, batch_norm(net, conv(net, name, bottom, outputs, kernel, stride=2, bias_term=False)))
 
 
 def _doubled(net: Draft, name: str, bottom: str, outputs: int, **settings: Any) -> str:
@@ -52,15 +57,23 @@ def _matches(net: Draft, both: str, level: int) -> str:
     reach: Settings = {"correlation_param": {"kernel_size": 1, "max_displacement": REACH[level], "pad": REACH[level]}}
     costs = net.add(f"corr{level}", "Correlation", *frames, **reach)
     costs = net.add(f"corr{level}_scale", "Power", costs, top=costs, scale=SHARPNESS * FEATURES)
-    return _unit(net, f"conv_matches{level}", net.add(f"matches{level}", "Softmax", costs), WIDTHS[level] - 8, 1)
+    shares = net.add(f"matches{level}", "Softmax", costs)
+    # Shares add up to one, so their weights must be large.
+    large: Settings = {"weight_filler": {"type": "gaussian", "std": 1}, "param": [{"lr_mult": 20, "decay_mult": 0}]}
+    return _unit(net, f"conv_matches{level}", shares, WIDTHS[level] - 8, 1, **large)
 
 
 def _body(net: Draft, first: str, second: str) -> dict[int, str]:
     """The predictions by level."""
     net.note("Both frames go through the same tower, as one batch.")
     blob = net.add("frames", "Concat", first, second, axis=0)
-    near = _unit(net, "conv2", _unit(net, "conv1", blob, WIDTHS[1], 5, 2), WIDTHS[2], 3, 2)
-    far = _unit(net, "conv2_far", near, FEATURES, 3, 2)
+    net.note("It sees their detail at one contrast, so that dim scenes match as well as bright ones.")
+    blurred = net.add("blurred", "Pooling", blob, pool="AVE", kernel_size=8, stride=8)
+    surround = net.add("surround", "Resample", blurred, blob, resample_param={"antialias": False})
+    detail = net.add("detail", "Eltwise", blob, surround, coeff=[1, -1])
+    blob = net.add("even_detail", "MVN", detail, mvn_param={"across_channels": True, "eps": 0.01})
+    near = _tower_unit(net, "conv2", _tower_unit(net, "conv1", blob, WIDTHS[1], 5), WIDTHS[2], 3)
+    far = _tower_unit(net, "conv2_far", near, FEATURES, 3)
     net.add("conv2_frames", "Slice", near, top=["conv2a", "conv2b"], axis=0)
     net.add("silence", "Silence", "conv2b", top=[])
     blob = net.add("concat_matches2", "Concat", _matches(net, near, 2), _unit(net, "conv_redir", "conv2a", 8, 1))
@@ -106,7 +119,7 @@ def _train() -> Draft:
     net.note()
     tops = ["img0", "img1", "true_flow"]
     augment = {"flip": True, "flip_vertical": True}
-    for source, batch, settings in (("$SCENES", 32, TRAIN | {"augment_param": augment}), ("$UNSEEN", 10, TEST)):
+    for source, batch, settings in (("$SCENES", 4, TRAIN | {"augment_param": augment}), ("$UNSEEN", 10, TEST)):
         data = {"source": source, "batch_size": batch, "label": ["FLOW"]}
         net.add("scenes", "SceneData", top=tops, scene_data_param=data, **settings)
     predictions = _body(net, "img0", "img1")
@@ -132,14 +145,14 @@ def files() -> dict[str, object]:
         pb.SolverParameter,
         net="train.prototxt",
         type="AdamW",
-        base_lr=0.004,
+        base_lr=0.002,
         momentum=0.9,
         momentum2=0.99,
         weight_decay=0.02,
         clip_gradients=1,
         lr_policy="cosine",
         warmup_iter=100,
-        max_iter=20000,
+        max_iter=7000,
         precision="fast",
         random_seed=1,
         test_iter=[20],
