@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 # How torch and Python complain about sizes and settings that do not go together.
 _LAYER_FAULTS = (CaffeCompatError, RuntimeError, IndexError, ValueError, ArithmeticError, MemoryError)
+# Input values. With fewer, reordering the filters on each call costs more than channels-last saves.
+_WORTH_LAYING_OUT = 100_000
 
 
 @dataclass(frozen=True)
@@ -202,8 +204,8 @@ class Net(nn.Module):
                 raise CaffeCompatError(f"{self.definition.origin}: no {kind} {name!r}.{hint}")
 
     def forward(self, inputs: Mapping[str, Tensor] | None = None, /, **named: Tensor) -> dict[str, Tensor]:
-        given = {**(inputs or {}), **named}
-        if torch.compiler.is_compiling():
+        given = {name: torch.as_tensor(blob) for name, blob in {**(inputs or {}), **named}.items()}
+        if torch.compiler.is_compiling() or sum(blob.numel() for blob in given.values()) < _WORTH_LAYING_OUT:
             return self.run(given)
         # The caller gets the usual memory order back, so that `view` works.
         return {name: top.contiguous() for name, top in self.run(laid_out(given)).items()}
@@ -314,7 +316,7 @@ class Net(nn.Module):
 
 def laid_out(blobs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Inputs in the memory order that the layers compute fastest."""
-    return {name: channels_last(torch.as_tensor(blob)) for name, blob in blobs.items()}
+    return {name: channels_last(blob) for name, blob in blobs.items()}
 
 
 def _top_shapes(layer: Layer, bottoms: tuple[Shape, ...], input_shapes: Mapping[str, Shape]) -> tuple[Shape, ...]:

@@ -90,7 +90,7 @@ def test_users_modules_and_callers_can_view_their_blobs(monkeypatch):
             return x.view(len(x), -1).flip(1).view(x.shape)
 
     monkeypatch.setitem(LAYER_TYPES, "Mirror", as_layer(Mirror))
-    x = noise(2, 3, 4, 5)
+    x = noise(2, 3, 140, 150)  # large enough to be run channels-last
     tops = build(layer("Mirror", "x", "y") + layer("ReLU", "x", "z"), x=x.shape)(x=x)
     assert torch.equal(tops["y"], x.flip(1, 2, 3))
     assert torch.equal(tops["z"].view(-1), x.relu().view(-1))
