@@ -1,8 +1,10 @@
 """The processes that torchrun starts, and the device of each."""
 
+import gc
 import logging
 import os
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -53,12 +55,16 @@ def join_team(device: torch.device) -> Team:
     if team_size() == 1:
         return Team()
     if not distributed.is_initialized():
+        # Imported later, by DistributedDataParallel, its default arguments would hold the group for ever.
+        import_module("torch.distributed.nn")
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     return Team(distributed.get_rank(), distributed.get_world_size())
 
 
 def leave_team() -> None:
+    """The group's threads end only when nothing holds it. One that outlives Python can abort the process."""
     if team_size() > 1 and distributed.is_initialized():
+        gc.collect()
         distributed.destroy_process_group()
 
 
