@@ -121,8 +121,8 @@ class Solver:
     @cached_property
     def replayer(self) -> Replayer | None:
         wanted = self.param.cuda_graph and self.device.type == "cuda" and self.team.size == 1
-        possible = can_replay(self.net, vouched=self.param.HasField("cuda_graph"))
-        return Replayer(self.iteration, self.device) if wanted and possible else None
+        vouched = self.param.HasField("cuda_graph")
+        return Replayer(self.iteration, self.device) if wanted and can_replay(self.net, vouched) else None
 
     @property
     def progress(self) -> float:

@@ -12,15 +12,6 @@ STAGES = ((24, 3, 2, 2), (40, 5, 2, 2), (80, 3, 2, 3), (112, 5, 1, 3), (192, 5, 
 # The decoders' channels, from stride 2 on.
 STUDENT_WIDTHS, TEACHER_WIDTHS = (16, 32, 64, 96, 96), (32, 64, 192)
 BLOCKS, TAPPED_BLOCKS, TOKEN_WIDTH = 12, (6, 9, 12), 384
-# Near the share of annotators who drew a boundary within a pixel or two.
-LABEL = {"label": ["OBJECT_BOUNDARIES"], "spread": 1.5, "spread_each": True}
-COLOURS = {
-    "brightness": 0.05,
-    "contrast": {"min": -0.3, "max": 0.3},
-    "color": {"min": 0.85, "max": 1.15},
-    "saturation": {"min": 0.4, "max": 1.4},
-    "photometric_share": 0.8,
-}
 FROZEN = [{"lr_mult": 0}]
 
 
@@ -139,14 +130,21 @@ def _bsds(net: Draft, batch_size: int, scales: tuple[float, float], turned: floa
             "batch_size": batch_size,
             "mix": mix,
             "crop_sizes": 8,
-            **LABEL,
+            # Near the share of annotators who drew a boundary within a pixel or two.
+            "label": ["OBJECT_BOUNDARIES"],
+            "spread": 1.5,
+            "spread_each": True,
         },
         augment_param={
             "crop_size": 320,
             "flip": True,
             "scale": {"min": scales[0], "max": scales[1]},
             "stretch": {"min": 0.8, "max": 1.25},
-            **COLOURS,
+            "brightness": 0.05,
+            "contrast": {"min": -0.3, "max": 0.3},
+            "color": {"min": 0.85, "max": 1.15},
+            "saturation": {"min": 0.4, "max": 1.4},
+            "photometric_share": 0.8,
         },
     )
 
