@@ -51,9 +51,7 @@ def _entries(message: Message) -> list[tuple[str, Message | str]]:
     entries: list[tuple[str, Message | str]] = []
     for field, value in sorted(message.ListFields(), key=lambda pair: pair[0].index):
         values = list(value) if hasattr(value, "extend") else [value]
-        if field.name == "custom_block":  # the settings of a user's own layer
-            entries += [(block.name, f"{{ {block.text.strip()} }}") for block in values]
-        elif field.message_type:
+        if field.message_type:
             entries += [(field.name, block) for block in values]
         else:
             text = text_format.MessageToString(type(message)(**{field.name: value}), as_utf8=True)
@@ -64,7 +62,7 @@ def _entries(message: Message) -> list[tuple[str, Message | str]]:
 
 def _one_line(name: str, value: Message | str) -> str:
     if isinstance(value, str):
-        return f"{name} {value}" if value.startswith("{") else f"{name}: {value}"
+        return f"{name}: {value}"
     return " ".join([name, "{", *(_one_line(*entry) for entry in _entries(value)), "}"])
 
 

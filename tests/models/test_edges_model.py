@@ -8,7 +8,7 @@ import pytest
 
 import caffe_compat
 from caffe_compat.converters.formats import read_weights
-from caffe_compat.models import PROTOTXT, WEIGHTS
+from caffe_compat.models import WEIGHTS
 from caffe_compat.prototxt.edges.drawings import write_drawings
 
 CARD = (WEIGHTS / "edges.md").read_text(encoding="utf-8")
@@ -47,21 +47,16 @@ def test_the_score_is_the_cards(cli, shared):
 
 
 @pytest.mark.slow
-def test_the_student_learns_beside_a_frozen_teacher(cli, tmp_path, monkeypatch):
+def test_the_recipes_solver_trains_the_included_weights_further(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BSDS", "scenes")
     monkeypatch.setenv("DRAWINGS", "drawings")
     write_drawings(tmp_path / "drawings", 2)
     cli("synthesize", "-o", "scenes", "-n", 2, "--width", 96, "--height", 96, "--jobs", 1)
     changes = ("bsds.scene_data_param.split=", "bsds.scene_data_param.batch_size=2", "bsds.augment_param.crop_size=64")
-    toy = ["--plugin", PROTOTXT / "edges/transformer.py", "-iterations", 3, "--workers", 0, "--precision", "exact"]
+    toy = ["-iterations", 3, "--workers", 0, "--precision", "exact"]
     toy += [part for change in changes for part in ("--set", change)]
-    done = cli("train", "-solver", "edges/teacher", "-o", "teacher", *toy)
+    done = cli("train", "-solver", "edges", "-weights", WEIGHTS / "edges.caffemodel", "-o", "tuned", *toy)
     assert done.status == 0, done.err
-    starts = ("-weights", "teacher.caffemodel", "-weights", WEIGHTS / "edges.caffemodel")
-    done = cli("train", "-solver", "edges/distil", "-o", "student", *starts, *toy)
-    assert done.status == 0, done.err
-
-    after = read_weights("student.caffemodel").blobs
-    for start, layer, frozen in (("teacher.caffemodel", "teacher/up2", True), (starts[3], "up2", False)):
-        assert np.array_equal(after[layer][0], read_weights(start).blobs[layer][0]) == frozen
+    before, after = (read_weights(path).blobs["up2"][0] for path in (WEIGHTS / "edges.caffemodel", "tuned.caffemodel"))
+    assert 0 < np.abs(after - before).max() < 0.02
