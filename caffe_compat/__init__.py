@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.opencv import require_opencv
 
 if TYPE_CHECKING:
     from caffe_compat.converters.loading import load
@@ -28,4 +29,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_opencv()
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

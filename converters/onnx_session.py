@@ -18,7 +18,7 @@ class NotExportable(CaffeCompatError):
 
 
 def runtime(purpose: str) -> Any:
-    return import_extra("onnxruntime", "cpu", purpose)
+    return import_extra("onnxruntime", "onnxruntime", purpose)
 
 
 def session_options(purpose: str) -> Any:

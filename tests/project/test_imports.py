@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "caffe_compat"
 # A part may import from its own row and the rows above it, but never in a circle.
 ORDER = [
-    ["errors", "files", "jit", "terminal", "threads"],
+    ["errors", "files", "jit", "opencv", "terminal", "threads"],
     ["schema"],
     ["media", "models"],
     ["evaluation", "forest"],
@@ -20,7 +20,7 @@ ORDER = [
     ["converters"],
     ["data"],
     ["training", "inference"],
-    ["pycaffe"],
+    ["pycaffe", "studies"],
     ["prototxt", "weights", "cli", "__init__", "__main__"],
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}

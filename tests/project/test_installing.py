@@ -1,16 +1,18 @@
-"""A built wheel and a git URL each work in a new environment, away from the checkout."""
+"""What a wheel holds and asks for, and that it works in a new environment, away from the checkout."""
 
 import os
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from setuptools.config.setupcfg import read_configuration
 
-pytestmark = pytest.mark.slow
+from caffe_compat.errors import CaffeCompatError
+
 ROOT = Path(__file__).parents[2]
 SOLVER = """
 net_param {
@@ -24,12 +26,49 @@ base_lr: 1e-6 lr_policy: "fixed" max_iter: 2 snapshot_prefix: "trained"
 """
 
 
+def required(extra=None):
+    options = read_configuration(ROOT / "setup.cfg")["options"]
+    return [Requirement(line) for line in (options["extras_require"][extra] if extra else options["install_requires"])]
+
+
+@pytest.mark.parametrize("extra", [None, "onnxruntime", "hdf5", "lmdb", "raft", "tensorboard", "recipes", "dev"])
+def test_installing_leaves_the_users_opencv_alone(extra):
+    assert [each.name for each in required(extra) if "opencv" in each.name] == []
+
+
+@pytest.mark.parametrize("extra", ["opencv", "cpu", "gpu"])
+def test_a_new_environment_gets_opencv(extra):
+    assert "opencv-python-headless" in [each.name for each in required(extra)]
+
+
+def test_every_requirement_has_a_lower_bound_for_ci_to_test():
+    assert [each.name for each in required() if [spec.operator for spec in each.specifier] != [">="]] == []
+
+
+def test_a_missing_opencv_is_named_with_its_cure(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    with pytest.raises(CaffeCompatError, match=r"^OpenCV .* pip install '\.\[opencv\]'$"):
+        from caffe_compat import Detector  # noqa: F401
+
+
+def test_a_missing_onnx_runtime_is_cured_without_touching_opencv(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert cli("export", "-o", tmp_path / "edges.onnx").err.endswith("pip install '.[onnxruntime]'\n")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_installed_package_works(way, tmp_path):
+    """The wheel goes into an environment that has OpenCV 4, and the git URL into an empty one."""
+
     def run(*arguments):
         own_cache = os.environ | {"CAFFE_COMPAT_CACHE": str(tmp_path / "cache")}
         done = subprocess.run(arguments, cwd=tmp_path, env=own_cache, capture_output=True, text=True)
         assert done.returncode == 0, f"{arguments}\n{done.stdout}\n{done.stderr}"
+
+    def install(*requirements):
+        # uv links torch's gigabytes from its cache, where pip would unpack them again.
+        run(sys.executable, "-m", "uv", "pip", "install", "--python", "env", *requirements)
 
     address = f"git+{ROOT.as_uri()}"
     if way == "wheel":
@@ -37,9 +76,11 @@ def test_installed_package_works(way, tmp_path):
         run(sys.executable, "-m", "build", "--outdir", "dist", "clone")  # by way of the source archive
         shutil.rmtree(tmp_path / "clone")
         address = next(tmp_path.glob("dist/*.whl")).as_uri()
-    run(sys.executable, "-m", "venv", "env")
-    pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/caffe-compat"
-    run(pip, "install", "--no-compile", f"torch=={version('torch').partition('+')[0]}", address)
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    command = tmp_path / "env/bin/caffe-compat"
+    if way == "wheel":
+        install("opencv-contrib-python-headless==4.*")
+    install(f"caffe-compat{'' if way == 'wheel' else '[opencv]'} @ {address}")
     (package,) = tmp_path.glob("env/lib/*/site-packages/caffe_compat")
     assert not any((package.parent / name).exists() for name in ("converters", "prototxt", "weights", "tests"))
     modules = {path.relative_to(ROOT).as_posix().removeprefix("caffe_compat/") for path in _sources()}
@@ -47,7 +88,9 @@ def test_installed_package_works(way, tmp_path):
 
     shutil.copy(package / "sample.jpg", tmp_path / "photo.jpg")
     run(command, "detect", "photo.jpg", "-o", "torch", "--format", "npy")
-    run(pip, "install", "caffe-compat[cpu]")
+    install(f"caffe-compat[onnxruntime] @ {address}")
+    if way == "wheel":
+        run(tmp_path / "env/bin/python", "-c", "import cv2; cv2.dnn.readNetFromCaffe, cv2.ximgproc.thinning")
     run(command, "export", "-o", "edges.onnx")
     run(command, "detect", "photo.jpg", "-o", "onnx", "--format", "npy", "--model", "edges.onnx")
     edges = np.load(tmp_path / "torch/photo.npy")
