@@ -227,3 +227,12 @@ def fusion(encoding: str, build: Build = FULL, shrinks: Sequence[int] = ()) -> D
         net.add(kind, "Sigmoid", own, include=_DEPLOYED)
     net.add("unused", "Silence", *unused, top=[])
     return _finish(net, logits)
+
+
+def network_files(build: Build = FULL) -> dict[str, object]:
+    """The three streams and the two fusions, by file name."""
+    files: dict[str, object] = {"spatial.prototxt": stream("data", build)}
+    for encoding in ("flow", "rgbflow"):
+        files[f"dynamic_{encoding}.prototxt"] = stream(encoding, build)
+        files[f"fusion_{encoding}.prototxt"] = fusion(encoding, build)
+    return files

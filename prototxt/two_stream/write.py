@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from caffe_compat.prototxt.draft import message_text
-from caffe_compat.prototxt.two_stream.networks import DYNAMIC, STREAM_LAYERS, fusion, stream
+from caffe_compat.prototxt.two_stream.networks import DYNAMIC, STREAM_LAYERS, fusion, network_files
 from caffe_compat.schema.messages import pb
 
 HED_WEIGHTS = "hed_pretrained_bsds.caffemodel"
@@ -79,8 +79,5 @@ def _solvers(task: str) -> Iterable[tuple[str, str]]:
 
 
 def files() -> dict[str, object]:
-    networks: dict[str, object] = {"spatial.prototxt": stream("data")}
-    for encoding in ("flow", "rgbflow"):
-        networks |= {f"dynamic_{encoding}.prototxt": stream(encoding), f"fusion_{encoding}.prototxt": fusion(encoding)}
-    networks["multiscale_flow.prototxt"] = fusion("flow", shrinks=[2])
+    networks = network_files() | {"multiscale_flow.prototxt": fusion("flow", shrinks=[2])}
     return networks | dict(_solvers("motion")) | dict(_solvers("objects"))

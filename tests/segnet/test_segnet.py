@@ -14,13 +14,19 @@ from caffe_compat.converters.stored import Weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.segmenter import Segmenter
 from caffe_compat.models import ModelSource
-from caffe_compat.prototxt.segnet.held import HeldFeed
-from caffe_compat.prototxt.segnet.narrowing import narrowed
-from caffe_compat.prototxt.segnet.plan import DataSet, Run, markdown
-from caffe_compat.prototxt.segnet.study import Study
+from caffe_compat.prototxt.segnet.tables import markdown
+from caffe_compat.prototxt.segnet.write import CAMVID
 from caffe_compat.schema.messages import pb
+from caffe_compat.studies.segnet.arrays import InMemoryFeed
+from caffe_compat.studies.segnet.narrowing import fit_narrow_encoder
+from caffe_compat.studies.segnet.runs import DataSet, Run
+from caffe_compat.studies.segnet.study import Study
 
 CHANNELS = {"": 3, "edges": 6, "flow": 5, "motion": 4}
+
+
+def camvid(source, iterations):
+    return DataSet("CamVid", source, ("train", "test"), tuple(CAMVID), iterations)
 
 
 def random_vgg(widths=(20, 40, 70, 130)):
@@ -48,7 +54,7 @@ def test_the_full_network_has_the_published_weights_shapes(shared):
 
 
 def test_every_epoch_holds_every_sample_once():
-    feed = HeldFeed({"data": torch.arange(9)}, pb.ModelInfo(), batch_size=6, seed=1)
+    feed = InMemoryFeed({"data": torch.arange(9)}, pb.ModelInfo(), batch_size=6, seed=1)
     epochs = torch.cat([feed.read()["data"] for _ in range(12)]).view(8, 9)
     assert (epochs.sort().values == torch.arange(9)).all() and len(epochs.unique(dim=0)) == 8
 
@@ -56,9 +62,9 @@ def test_every_epoch_holds_every_sample_once():
 @pytest.fixture(scope="module")
 def study(toy, tmp_path_factory):
     study = Study(tmp_path_factory.mktemp("study"), boundaries="flowmb", edges=str(toy / "blue.prototxt"), device="cpu")
-    study.claim_folder([data := DataSet.camvid(str(toy / "CamVid"), 2)])
+    data = camvid(str(toy / "CamVid"), 2)
     for split in data.splits:
-        study.prepare(data, split)
+        study.compute_inputs(data, split)
     return study, data
 
 
@@ -73,26 +79,27 @@ def test_the_study_feeds_what_segment_computes(study, toy, stage, monkeypatch):
     frames = sorted((toy / "CamVid/test").iterdir())
     segmenter(frames[1], frames[2], frames[0])
     segmenter(frames[3], None, frames[2])
-    (held,) = study._feed(Run(data, 1, stage, 1), "test", torch.device("cpu")).in_order()
+    (batch,) = study._feed(Run(data, 1, stage, 1), "test", torch.device("cpu")).in_order()
     for blobs, index in zip(seen, (1, 3), strict=True):
         for name in ("data", stage):
-            np.testing.assert_allclose(held[name][index], blobs[name][0], atol=0.01)
+            np.testing.assert_allclose(batch[name][index], blobs[name][0], atol=0.01)
 
 
 def test_table_2_starts_from_imagenet_and_the_earlier_runs_filter(study, tmp_path, monkeypatch):
     study, data = study
     monkeypatch.setattr(
-        "caffe_compat.prototxt.segnet.study.read_weights",
+        "caffe_compat.studies.segnet.study.read_weights",
         lambda path: random_vgg() if path == tmp_path else read_weights(path),
     )
     study = Study(study.folder, imagenet=tmp_path, device="cpu", shrink=2)
-    second = Run(DataSet.camvid(data.source, 1), 2, "motion", 1)
-    study.perform(second.earlier)
+    second = Run(camvid(data.source, 1), 2, "motion", 1)
+    study.fit_encoder(data)
+    study.train_and_score(second.earlier)
     monkeypatch.setattr("caffe_compat.training.solver.Solver.solve", lambda solver: None)
-    study.perform(second)
+    study.train_and_score(second)
     first, start, imagenet = (
         read_weights(path).blobs
-        for path in (study.weights_file(second.earlier), study.weights_file(second), study.imagenet_start(data))
+        for path in (study.weights_file(second.earlier), study.weights_file(second), study.encoder_file)
     )
     np.testing.assert_array_equal(
         start["conv1_1"][0], np.concatenate([imagenet["conv1_1"][0], first["conv1_1"][0][:, 3:]], 1)
@@ -104,19 +111,23 @@ def test_table_2_starts_from_imagenet_and_the_earlier_runs_filter(study, tmp_pat
 def test_narrowing_recovers_filters_that_can_be_recovered():
     vgg = random_vgg()
     pictures = torch.randn(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    found = torch.tensor(narrowed(vgg, pictures).blobs["conv1_1"][0]).flatten(1)
+    found = torch.tensor(fit_narrow_encoder(vgg, {"conv1_1": 16}, pictures).blobs["conv1_1"][0]).flatten(1)
     likeness = torch.cosine_similarity(found[:, None], torch.tensor(vgg.blobs["conv1_1"][0]).flatten(1), 2)
     assert likeness.amax(1).min() > 0.999 and len(likeness.argmax(1).unique()) == 16
 
 
-def test_a_folder_holds_one_study(study):
+def test_a_folder_holds_one_study(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr("caffe_compat.studies.segnet.study.run_tasks", lambda tasks, jobs: None)
+    first, other = ([Run(camvid(str(toy / "CamVid"), iterations), 1, "", 1)] for iterations in (2, 3))
+    Study(tmp_path).run(first, jobs=1)
+    Study(tmp_path, device="cpu").run(first, jobs=2)
     with pytest.raises(CaffeCompatError, match="other settings"):
-        study[0].claim_folder([DataSet.camvid(study[1].source, 3)])
+        Study(tmp_path).run(other, jobs=1)
 
 
 def test_tables_give_mean_spread_and_the_papers_figures():
     keys = ("global_average", "class_average", "mean_IoU", "band_accuracy")
-    results = {Run(DataSet.camvid("", 1), 1, "motion", seed): dict.fromkeys(keys, seed / 10) for seed in (1, 2, 3)}
+    results = {Run(camvid("", 1), 1, "motion", seed): dict.fromkeys(keys, seed / 10) for seed in (1, 2, 3)}
     assert f"| +MotionBoundary |{' 20.0 ± 10.0 |' * 4} 79.1, 56.5, 43.1 |" in markdown(results)
 
 

@@ -1,15 +1,10 @@
-"""Trains and scores the networks of the paper's two tables. Whatever is finished is kept, so a study resumes."""
+"""Trains and scores the networks of the paper's two tables."""
 
 import gc
-import json
-import logging
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn import functional
@@ -20,36 +15,35 @@ from caffe_compat.converters.stored import Weights
 from caffe_compat.data.scenes import Scene
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.evaluation import score_labels
-from caffe_compat.files import read_text, write_text
 from caffe_compat.inference.detector import Detector
 from caffe_compat.inference.frame_model import names_a_folder
 from caffe_compat.media import Array
 from caffe_compat.media.images import read_map
 from caffe_compat.models import ModelSource
 from caffe_compat.net import Net, laid_out
-from caffe_compat.prototxt.segnet.held import HeldFeed, held, labelled_scenes, write_arrays
-from caffe_compat.prototxt.segnet.narrowing import narrowed
-from caffe_compat.prototxt.segnet.plan import DataSet, Run
 from caffe_compat.schema.definition import Definition, read_definition
+from caffe_compat.studies.results import Scores, record_settings, write_scores
+from caffe_compat.studies.scheduler import Task, run_tasks
+from caffe_compat.studies.segnet.arrays import InMemoryFeed, labelled_scenes, load_array, write_arrays
+from caffe_compat.studies.segnet.narrowing import fit_narrow_encoder
+from caffe_compat.studies.segnet.runs import DataSet, Run
 from caffe_compat.training.class_weights import median_frequency_weights
 from caffe_compat.training.nets import apply_changes
 from caffe_compat.training.processes import training_device
 from caffe_compat.training.settings import Settings, overridden, read_settings
 from caffe_compat.training.solver import Solver
 
-logger = logging.getLogger(__name__)
-
 BATCH_SIZE = 6
 _FITTING_PICTURES = 16
 
 
-class _HeldSolver(Solver):
-    def __init__(self, settings: Settings, feed: HeldFeed) -> None:
-        self._held = feed
+class _InMemorySolver(Solver):
+    def __init__(self, settings: Settings, feed: InMemoryFeed) -> None:
+        self._given_feed = feed
         super().__init__(settings)
 
-    def _feed(self, number: int, workers: int) -> HeldFeed:
-        return self._held
+    def _feed(self, number: int, workers: int) -> InMemoryFeed:
+        return self._given_feed
 
 
 @dataclass(frozen=True)
@@ -66,19 +60,35 @@ class Study:
     # The networks see pictures this many times smaller. Scores are always taken at full size.
     shrink: int = 1
 
-    def claim_folder(self, datasets: Sequence[DataSet]) -> None:
-        """Make sure that the data is there, and that the folder holds no other study."""
+    def run(self, runs: Sequence[Run], jobs: int) -> None:
+        """Check the data and the folder, then train and score the runs that have no scores yet."""
+        datasets = list(dict.fromkeys(run.data for run in runs))
         for data in datasets:
             for split in data.splits:
                 labelled_scenes(data.source, split)
-        records = {f"{data.name}.txt": f"{data}\n" for data in datasets}
-        records["study.txt"] = f"{replace(self, folder=Path(), device=None, imagenet=None)}\n"
+        settings: dict[str, object] = {data.name: data for data in datasets}
+        settings["study"] = replace(self, folder=Path(), device=None, imagenet=None)
+        record_settings(self.folder, settings | ({"imagenet": self.imagenet.name} if self.imagenet else {}))
+        run_tasks(self._tasks(datasets, runs), jobs)
+
+    def _tasks(self, datasets: Sequence[DataSet], runs: Sequence[Run]) -> Iterator[Task]:
+        inputs = []
+        for data in datasets:
+            for split in data.splits:
+                inputs.append(path := self.arrays_file(data, split))
+                yield Task(path, partial(self.compute_inputs, data, split))
         if self.imagenet:
-            records["imagenet.txt"] = f"{self.imagenet.name}\n"
-        if any((self.folder / name).exists() and read_text(self.folder / name) != x for name, x in records.items()):
-            raise CaffeCompatError(f"{self.folder}: holds a study with other settings; choose a new folder")
-        for name, text in records.items():
-            write_text(self.folder / name, text)
+            yield Task(self.encoder_file, partial(self.fit_encoder, datasets[0]), inputs)
+            inputs = [*inputs, self.encoder_file]
+        for run in runs:
+            earlier = [self.scores_file(run.earlier)] if run.earlier else []
+            yield Task(self.scores_file(run), partial(self.train_and_score, run), [*inputs, *earlier])
+
+    @property
+    def encoder_file(self) -> Path:
+        """The weights that Table 2 starts from."""
+        assert self.imagenet is not None
+        return self.folder / "narrow_vgg16.safetensors" if self.network == "segnet/narrow" else self.imagenet
 
     def arrays_file(self, data: DataSet, split: str) -> Path:
         return self.folder / data.name / f"{split}.npz"
@@ -89,11 +99,10 @@ class Study:
     def scores_file(self, run: Run) -> Path:
         return self.weights_file(run).with_suffix(".json")
 
-    def prepare(self, data: DataSet, split: str) -> None:
-        """Work out the flow and the maps of one split."""
-        if not (path := self.arrays_file(data, split)).exists():
-            edges = _detector(self.edges, None, self.device)
-            write_arrays(path, labelled_scenes(data.source, split), edges, self._motion(data))
+    def compute_inputs(self, data: DataSet, split: str) -> None:
+        """Write the pictures, labels, flow and maps of one split to its `arrays_file`."""
+        edges = _detector(self.edges, None, self.device)
+        write_arrays(self.arrays_file(data, split), labelled_scenes(data.source, split), edges, self._motion(data))
 
     def _motion(self, data: DataSet) -> Callable[[Scene], Array]:
         if names_a_folder(self.boundaries):
@@ -101,36 +110,34 @@ class Study:
         detector = _detector(self.boundaries, self.boundary_weights, self.device)
         return lambda scene: detector(scene.image, scene.next_image, scene.previous_image)
 
-    def imagenet_start(self, data: DataSet) -> Path:
-        """`imagenet`, or for the narrow network what `narrowed` makes of it with the data set's training pictures."""
+    def fit_encoder(self, data: DataSet) -> None:
+        """Write `encoder_file`: VGG-16 narrowed on the training pictures. Weights of our own are used as they are."""
         assert self.imagenet is not None
-        if (path := self.folder / "narrow_vgg16.safetensors").exists():
-            return path
-        vgg = read_weights(self.imagenet)
-        if self.network != "segnet/narrow" or not vgg.imagenet_layer:
-            return self.imagenet
-        pictures = held(self.arrays_file(data, data.splits[0]), "data", torch.device("cpu"), self.shrink)
-        sample = {"data": pictures[:: -(-len(pictures) // _FITTING_PICTURES)]}
-        feed = HeldFeed(sample, self._deploy(data).proto.model_info, _FITTING_PICTURES)
-        write_weights(path, narrowed(vgg, next(feed.in_order())["data"]))
-        return path
+        weights, net = read_weights(self.imagenet), self._deploy(data).proto
+        if weights.imagenet_layer:
+            pictures = load_array(self.arrays_file(data, data.splits[0]), "data", torch.device("cpu"), self.shrink)
+            sample = {"data": pictures[:: -(-len(pictures) // _FITTING_PICTURES)]}
+            (batch,) = InMemoryFeed(sample, net.model_info, _FITTING_PICTURES).in_order()
+            widths = {layer.name: layer.convolution_param.num_output for layer in net.layer}
+            weights = fit_narrow_encoder(weights, widths, batch["data"])
+        write_weights(self.encoder_file, weights)
 
     def _deploy(self, data: DataSet) -> Definition:
         definition = read_definition(ModelSource.find(self.network).path)
-        apply_changes([definition], [f"score.convolution_param.num_output={len(data.classes)}"])
+        apply_changes([definition], [_class_count_change(data)])
         return definition
 
-    def _feed(self, run: Run, split: str, device: torch.device) -> HeldFeed:
+    def _feed(self, run: Run, split: str, device: torch.device) -> InMemoryFeed:
         path = self.arrays_file(run.data, split)
-        arrays = {name: held(path, name, device, self.shrink) for name in ("data", *run.stages, "label")}
-        return HeldFeed(arrays, self._deploy(run.data).proto.model_info, BATCH_SIZE, run.seed)
+        arrays = {name: load_array(path, name, device, self.shrink) for name in ("data", *run.stages, "label")}
+        return InMemoryFeed(arrays, self._deploy(run.data).proto.model_info, BATCH_SIZE, run.seed)
 
-    def solver(self, run: Run) -> Solver:
+    def _solver(self, run: Run) -> Solver:
         gc.collect()  # now, since freeing the last run's CUDA graph would break the recording of this one's
         data = run.data
         weights = _class_weights(self.arrays_file(data, data.splits[0]), len(data.classes))
         changes = [
-            f"score.convolution_param.num_output={len(data.classes)}",
+            _class_count_change(data),
             f"loss.loss_param.class_weighting={weights}",
             "loss.loss_param.weight_by_label_freqs=true",
         ]
@@ -146,49 +153,38 @@ class Study:
             snapshot_after_train=False,
         )
         device = training_device(settings.proto, self.device)
-        return _HeldSolver(replace(settings, device=self.device), self._feed(run, data.splits[0], device))
+        return _InMemorySolver(replace(settings, device=self.device), self._feed(run, data.splits[0], device))
 
-    def perform(self, run: Run) -> None:
+    def train_and_score(self, run: Run) -> None:
         """Train one network, and score it on the data set's other split."""
         with located(f"{run.data.name}/{run.name}"):
-            solver = self.solver(run)
+            solver = self._solver(run)
             if run.table == 2:
                 earlier = read_weights(self.weights_file(run.earlier)) if run.earlier else False
-                fit = apply_weights(solver.net, read_weights(self.imagenet_start(run.data)), True, widen=earlier)
+                fit = apply_weights(solver.net, read_weights(self.encoder_file), True, widen=earlier)
                 if fit.mismatched or not fit.loaded:
                     raise CaffeCompatError(f"{self.imagenet} does not fit {self.network}: {fit}")
             solver.solve()
             weights = solver.result()
-            scores = self._score(run, weights, solver.device) | {"iterations": solver.iter, "loss": solver.journal.loss}
+            scores = self._score(run, weights, solver.device)
             write_weights(self.weights_file(run), weights)
-            write_text(self.scores_file(run), json.dumps(scores, indent=1))
+            write_scores(self.scores_file(run), {**scores, "iterations": solver.iter, "loss": solver.journal.loss})
 
     @torch.no_grad()
-    def _score(self, run: Run, weights: Weights, device: torch.device) -> dict[str, Any]:
+    def _score(self, run: Run, weights: Weights, device: torch.device) -> Scores:
         net = Net(self._deploy(run.data), stages=run.stages, fill=False)
         apply_weights(net, weights)
         net.to(device)
         feed = self._feed(run, run.data.splits[1], device)
         batches = (laid_out({name: batch[name] for name in net.inputs}) for batch in feed.in_order())
-        truth = held(self.arrays_file(run.data, run.data.splits[1]), "label", torch.device("cpu"))[:, 0].numpy()
+        truth = load_array(self.arrays_file(run.data, run.data.splits[1]), "label", torch.device("cpu"))[:, 0].numpy()
         scores = (functional.interpolate(net(batch)["prob"], truth.shape[1:], mode="bilinear") for batch in batches)
         found = torch.cat([each.max(1).indices.byte() for each in scores]).cpu().numpy()
         return score_labels(found, truth, classes=run.data.classes).summary()
 
-    def perform_all(self, runs: Sequence[Run], pool: Executor, jobs: int) -> None:
-        """In the order given, as far as each has the earlier run that it needs."""
-        waiting = [run for run in runs if not self.scores_file(run).exists()]
-        running: dict[Future[None], Run] = {}
-        began = time.monotonic()
-        while waiting or running:
-            ready = [run for run in waiting if run.earlier not in (*waiting, *running.values())]
-            for run in ready[: jobs - len(running)]:
-                waiting.remove(run)
-                running[pool.submit(self.perform, run)] = run
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                future.result()
-                run, left = running.pop(future), len(waiting) + len(running)
-                logger.info("%4.0f s, %d to go: %s/%s", time.monotonic() - began, left, run.data.name, run.name)
+
+def _class_count_change(data: DataSet) -> str:
+    return f"score.convolution_param.num_output={len(data.classes)}"
 
 
 @cache
@@ -198,5 +194,5 @@ def _detector(model: str, weights: Path | None, device: str | None) -> Detector:
 
 @cache
 def _class_weights(arrays: Path, classes: int) -> list[float]:
-    labels = held(arrays, "label", torch.device("cpu")).numpy()
+    labels = load_array(arrays, "label", torch.device("cpu")).numpy()
     return [float(weight) for weight in median_frequency_weights(labels, classes)]

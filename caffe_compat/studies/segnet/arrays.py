@@ -1,4 +1,4 @@
-"""A small data set with all four inputs, worked out once and then kept on the device for many short trainings."""
+"""A small data set with all four inputs, computed once and kept in the device's memory for many short trainings."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
@@ -65,7 +65,7 @@ def write_arrays(
 
 
 @cache
-def held(path: Path, name: str, device: torch.device, shrink: int = 1) -> Tensor:
+def load_array(path: Path, name: str, device: torch.device, shrink: int = 1) -> Tensor:
     """One of a file's arrays, with its sides divided by `shrink`."""
     with np.load(path) as arrays:
         values = torch.from_numpy(arrays[name])
@@ -77,19 +77,18 @@ def held(path: Path, name: str, device: torch.device, shrink: int = 1) -> Tensor
     return values.to(device)
 
 
-class HeldFeed(Feed):
-    """Stands in for a network's SceneData layer, with nothing to read or send. Each epoch is shuffled by `seed`."""
+class InMemoryFeed(Feed):
+    """Batches of `arrays`, in place of a network's SceneData layer. Each epoch is shuffled by `seed`."""
 
     def __init__(self, arrays: Mapping[str, Tensor], info: Message, batch_size: int, seed: int = 0) -> None:
         super().__init__(Definition(pb.NetParameter()), pb.NetState(), arrays["data"].device)
         self.arrays, self.batch_size = arrays, batch_size
         self.shapes = {name: (batch_size, *array.shape[1:]) for name, array in arrays.items()}
         self._rows = self._shuffled(np.random.default_rng(seed))
-        self._affine: dict[str, tuple[Tensor, Tensor]] = {}
-        for each in info.input:
+        for each in (each for each in info.input if each.name in arrays):
             unit = _UNITS.get(each.name, 1)
             mean, scale = (torch.tensor(list(x), device=self.device) for x in (each.mean or [0], each.scale or [1]))
-            self._affine[each.name] = mean[:, None, None] / unit, scale[:, None, None] * unit
+            self._normalization[each.name] = mean[:, None, None] / unit, scale[:, None, None] * unit
 
     def _shuffled(self, rng: np.random.Generator) -> Iterator[Tensor]:
         while True:  # so many epochs at a time that they make whole batches
@@ -99,12 +98,6 @@ class HeldFeed(Feed):
     def read(self) -> Batch:
         rows = next(self._rows)
         return {name: array.index_select(0, rows) for name, array in self.arrays.items()}
-
-    def prepare(self, batch: Mapping[str, Tensor]) -> Batch:
-        prepared = {name: values.float() for name, values in batch.items()}
-        for name in prepared.keys() & self._affine.keys():
-            prepared[name] = (prepared[name] - self._affine[name][0]).mul_(self._affine[name][1])
-        return prepared
 
     def in_order(self) -> Iterator[Batch]:
         for parts in zip(*(array.split(self.batch_size) for array in self.arrays.values()), strict=True):

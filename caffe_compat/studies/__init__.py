@@ -1,0 +1,1 @@
+"""Training and scoring the many networks behind the two papers' tables."""

@@ -1,0 +1,1 @@
+"""The study of SegNet with extra input channels, after Huang et al."""

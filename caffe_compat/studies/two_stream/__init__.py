@@ -1,0 +1,1 @@
+"""The study of two-stream boundary networks, after the thesis."""
