@@ -25,7 +25,10 @@ def command(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A folder for scores.json, eval_bdry*.txt and the plot.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="A folder for scores.json, eval_bdry*.txt and the plot, or the plot's file."
+        ),
     ] = None,
     plot: Annotated[
         Path | None, typer.Option("--plot", help="Precision-recall curves or confusion: .png, .svg or .pdf.")
@@ -39,6 +42,7 @@ def command(
     skip_missing: Annotated[bool, typer.Option("--skip-missing", help="Leave out truth with no prediction.")] = False,
     nms: Annotated[bool, typer.Option(help="Boundaries: suppress non-maxima first.")] = True,
     thin: Annotated[bool, typer.Option(help="Boundaries: thin the map at each threshold.")] = True,
+    thin_truth: Annotated[bool, typer.Option("--thin-truth", help="Boundaries: thin thick true lines.")] = False,
     thresholds: Annotated[int, typer.Option(help="Boundaries: how many thresholds.")] = 99,
     max_dist: Annotated[float, typer.Option(help="Boundaries: the tolerance, as a share of the diagonal.")] = 0.0075,
     invert: Annotated[bool, typer.Option("--invert", help="Boundaries: the maps are dark on white.")] = False,
@@ -50,13 +54,20 @@ def command(
     ] = None,
     band: Annotated[int, typer.Option(help="Labels: the band's pixels on each side of a true boundary.")] = 5,
     ignore: Annotated[list[int] | None, typer.Option(help="A void label of the truth; may be repeated.")] = None,
-    model: Annotated[str | None, typer.Option("--model", "-model", help="Run this model, and score its maps.")] = None,
-    weights: options.Weights = None,
+    models: Annotated[
+        list[str] | None, typer.Option("--model", "-model", help="Run this model and score it; repeat to compare.")
+    ] = None,
+    weights: Annotated[
+        list[Path] | None,
+        typer.Option("--weights", "-weights", help="One for each --model (- for its own), or several for one model."),
+    ] = None,
     split: Annotated[str | None, typer.Option(help="Such as val or clean+final. Default: test, val or all.")] = None,
     target: Annotated[
         Literal["motion", "objects"] | None, typer.Option(help="Which boundaries. Default: those the model is for.")
     ] = None,
-    scales: Annotated[str | None, typer.Option(help="Average the model over these scales, such as 0.5,1,1.5.")] = None,
+    scales: Annotated[
+        list[str] | None, typer.Option(help="Average the model over these scales, such as 0.5,1,1.5.")
+    ] = None,
     flow: Annotated[str | None, typer.Option(help="As for detect, or `true` for the data set's own flow.")] = None,
     flow_weights: frames.FlowWeights = None,
     boundaries: Annotated[str | None, typer.Option(help="As for segment: the source of a boundary channel.")] = None,
@@ -84,18 +95,19 @@ def command(
     """
     from caffe_compat.evaluation import Protocol, Settings, evaluate, reports
     from caffe_compat.evaluation.destination import Destination
+    from caffe_compat.evaluation.methods import method_names, named_models, require_one_task
 
     class_list = None if classes is None else _classes(classes)
-    protocol = Protocol(nms, thin, thresholds, max_dist)
+    protocol = Protocol(nms, thin, thresholds, max_dist, thin_truth)
     settings = Settings(task, protocol, truth_kind, invert, class_list, ignore or (), band, skip_missing)
     destination = Destination(plot, output, compare or (), places)
-    if model is None:
+    if not models:
         for option in context.command.params:
             if option.name in _NEED_A_MODEL and context.params[option.name] not in (option.default, (), []):
                 raise CaffeCompatError(f"{option.opts[0]} goes with --model")
         if len(places) < 2:
             raise CaffeCompatError("give the predictions and then the truth, or a data set and --model")
-        methods = zip(reports.method_names(places[:-1]), places[:-1], strict=True)
+        methods = zip(method_names(places[:-1]), places[:-1], strict=True)
         results = {name: evaluate(place, places[-1], settings) for name, place in methods}
     else:
         from caffe_compat.inference import scoring
@@ -105,38 +117,45 @@ def command(
             raise CaffeCompatError(
                 "--model takes a data set, or pictures and truth without --split, --target or true flow"
             )
-        source = ModelSource.find(
-            model,
-            weights,
-            dialect,
-            level=level,
-            stages=stages,
-            plugins=plugins,
-            partial=partial,
-            random_weights=random_weights,
-        )
-        opened = scoring.open_model(
-            source,
-            settings,
-            {"scales": frames.numbers("--scales", scales), "channel": channel, "sigmoid": sigmoid},
-            device=device,
-            precision=precision,
-            blob=blob,
-            preprocessing=frames.preprocessing(mean, input_scale, channels, size),
-            flow=None if flow == "true" else flow,
-            flow_weights=flow_weights,
-            boundaries=boundaries,
-            boundary_weights=boundary_weights,
-        )
-        if len(places) == 2:
-            scores = scoring.score_model_on_folders(opened, places[0], places[1], settings)
-        else:
-            scores = scoring.score_model(
-                opened, places[0], settings, split=split, target=target, true_flow=flow == "true"
+        opened = {}
+        for name, (model, weights_file) in named_models(models, weights or ()).items():
+            source = ModelSource.find(
+                model,
+                weights_file,
+                dialect,
+                level=level,
+                stages=stages,
+                plugins=plugins,
+                partial=partial,
+                random_weights=random_weights,
             )
-        results = {Path(model).stem: scores}
+            opened[name] = scoring.open_model(
+                source,
+                settings,
+                {
+                    "scales": frames.numbers("--scales", ",".join(scales) if scales else None),
+                    "channel": channel,
+                    "sigmoid": sigmoid,
+                },
+                device=device,
+                precision=precision,
+                blob=blob,
+                preprocessing=frames.preprocessing(mean, input_scale, channels, size),
+                flow=None if flow == "true" else flow,
+                flow_weights=flow_weights,
+                boundaries=boundaries,
+                boundary_weights=boundary_weights,
+            )
+        compared = list(opened.values())
+        if len(places) == 2:
+            scores = [scoring.score_model_on_folders(each, places[0], places[1], settings) for each in compared]
+        else:
+            scores = scoring.score_models(
+                compared, places[0], settings, split=split, target=target, true_flow=flow == "true"
+            )
+        results = dict(zip(opened, scores, strict=True))
 
-    reports.require_one_task(results)
+    require_one_task(results.values())
     if as_json:
         print(reports.as_json(results))
     for number, (header, rows) in enumerate(() if as_json else reports.tables(results)):

@@ -10,13 +10,15 @@ import numpy as np
 from caffe_compat.data.augment import Draw
 from caffe_compat.data.cache import cached
 from caffe_compat.data.scenes import Annotation, Scene
-from caffe_compat.data.truth import read_annotations, read_true_flow
-from caffe_compat.evaluation.truth import FLOW_LEVELS, truth_from_flow
+from caffe_compat.data.truth import read_annotated, read_true_flow
+from caffe_compat.evaluation.reading import invalid_marks
+from caffe_compat.evaluation.truth import FLOW_LEVELS, Truth, truth_from_flow
 from caffe_compat.media import Array
 from caffe_compat.schema.messages import Message
 
 # A map of votes is uint8. UNANIMOUS divides evenly among up to six annotators.
 UNANIMOUS, UNKNOWN = 240, 255
+_READER_VERSION = 2  # raise it when the same files give other votes, so that cached ones are made again
 
 
 def read_votes(scene: Scene, motion: bool, settings: Message) -> tuple[Array, Path]:
@@ -24,21 +26,19 @@ def read_votes(scene: Scene, motion: bool, settings: Message) -> tuple[Array, Pa
     annotations, levels = scene.motion if motion else scene.objects, sorted(settings.flow_level)
     each, spread = settings.one_annotator or settings.spread_each, settings.spread_each and settings.spread
     if motion and scene.flow and (levels or not annotations):
-        files, count = (
-            list(filter(None, (scene.flow, scene.invalid))),
-            partial(_flow_votes, scene, levels or FLOW_LEVELS),
-        )
+        files = list(filter(None, (scene.flow, invalid_marks(scene.flow))))
+        count = partial(_flow_votes, scene, levels or FLOW_LEVELS)
     else:
         files, count = [annotation.path for annotation in annotations], partial(_annotated_votes, annotations)
-    recipe = (motion, each, spread, levels, [annotation.kind for annotation in annotations])
-    return cached("labels", recipe, files, lambda: _mean_spread(count(each), spread) if spread else count(each)), files[
-        0
-    ]
+    recipe = (_READER_VERSION, motion, each, spread, levels, [annotation.kind for annotation in annotations])
+    votes = cached("labels", recipe, files, lambda: _mean_spread(count(each), spread) if spread else count(each))
+    return votes, files[0]
 
 
 def _annotated_votes(annotations: Sequence[Annotation], each: bool) -> Array:
-    drawn = read_annotations(annotations)
-    return np.asarray(np.ceil((drawn if each else drawn.mean(0)[None]) * np.float64(UNANIMOUS) - 1e-3), np.uint8)
+    truth = read_annotated(annotations)
+    shares = truth.strengths if each else truth.strengths.mean(0)[None]
+    return _with_unknown(np.ceil(shares * np.float64(UNANIMOUS) - 1e-3), truth)
 
 
 def _flow_votes(scene: Scene, levels: Sequence[float], each: bool) -> Array:
@@ -51,6 +51,10 @@ def _flow_votes(scene: Scene, levels: Sequence[float], each: bool) -> Array:
         near = np.sum(spread, axis=0, dtype=np.intp)
         shares = np.rint(np.linspace(0, UNANIMOUS, len(levels) + 1)).astype(np.uint8)
         votes = (shares[near] * truth.annotators.any(0))[None]
+    return _with_unknown(votes, truth)
+
+
+def _with_unknown(votes: Array, truth: Truth) -> Array:
     return np.asarray(votes if truth.known is None else np.where(truth.known, votes, UNKNOWN), np.uint8)
 
 

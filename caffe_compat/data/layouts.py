@@ -1,7 +1,8 @@
 """Public data sets, read in the layouts in which they are published."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -10,6 +11,7 @@ from pathlib import Path
 from caffe_compat.data.lists import read_list
 from caffe_compat.data.scene_lists import LIST_NAME, read_scene_list
 from caffe_compat.data.scenes import Annotation, Scene
+from caffe_compat.data.truth import annotations_of
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.files import PathLike, explained, natural_key, visible_files
 
@@ -54,13 +56,40 @@ def _splits(read: Callable[[Path], Iterator[Scene]], places: dict[str, Path]) ->
     return {name.lower(): partial(read, place) for name, place in places.items()}
 
 
+def _annotated_pictures(images: Path, truth: Path) -> Iterator[Scene]:
+    truths = _by_stem(truth)
+    annotations = annotations_of(list(truths.values()))
+    for stem, image in _by_stem(images, _FRAMES).items():
+        yield Scene(stem, image, objects=(annotations[truths[stem]],) if stem in truths else ())
+
+
 def _bsds(root: Path) -> _Splits:
     def read(images: Path) -> Iterator[Scene]:
-        truths = _by_stem(root / "groundTruth" / images.name)
-        for stem, image in _by_stem(images, _FRAMES).items():
-            yield Scene(stem, image, objects=_drawn(truths.get(stem)))
+        return _annotated_pictures(images, root / "groundTruth" / images.name)
 
     return _splits(read, {folder.name: folder for folder in _folders(root / "images")})
+
+
+def _biped(root: Path) -> _Splits:
+    def read(images: Path) -> Iterator[Scene]:
+        images = images / "real" if (images / "real").is_dir() else images  # beside it may lie augmented copies
+        return _annotated_pictures(images, root / "edge_maps" / images.relative_to(root / "imgs"))
+
+    return _splits(read, {folder.name: folder / "rgbr" for folder in _folders(root / "imgs")})
+
+
+def _multicue(root: Path) -> _Splits:
+    """Its two splits are two tasks on the same pictures, whose annotators are NAME.1.png, NAME.2.png, ..."""
+
+    def read(truth: Path) -> Iterator[Scene]:
+        annotators = defaultdict(list)
+        for stem, path in _by_stem(truth).items():
+            annotators[Path(stem).stem].append(Annotation(path))
+        for stem, image in _by_stem(root / "images", _FRAMES).items():
+            if stem in annotators:
+                yield Scene(stem, image, objects=tuple(annotators[stem]))
+
+    return _splits(read, {folder.name: folder for folder in _folders(root / "ground-truth/images")})
 
 
 def _camvid(root: Path) -> _Splits:
@@ -92,10 +121,10 @@ def _davis(root: Path) -> _Splits:
 def _sintel(root: Path) -> _Splits:
     def read(rendering: Path) -> Iterator[Scene]:
         for video in _folders(rendering):
-            flows, invalid = (_numbered(root / kind / video.name) for kind in ("flow", "invalid"))
+            flows = _numbered(root / "flow" / video.name)
             for number, scene in _video(f"{rendering.name}/{video.name}", video):
                 if number in flows:
-                    yield replace(scene, flow=flows[number], invalid=invalid.get(number))
+                    yield replace(scene, flow=flows[number])
 
     return _splits(read, {name: root / name for name in ("clean", "final") if (root / name).is_dir()})
 
@@ -155,7 +184,7 @@ def _vsb100(root: Path) -> _Splits:
             truths = _numbered(video, (".mat",))
             for number, scene in _video(video.name, part / "Images" / video.name):
                 if number in truths:
-                    yield replace(scene, objects=_regions(truths[number]))
+                    yield replace(scene, objects=_drawn(truths[number]))
 
     parts = [folder for folder in (root, *_folders(root)) if (folder / "Groundtruth").is_dir()]
     parts.sort(key=lambda part: "fullres" in part.name)  # the full resolution takes the split's name
@@ -195,6 +224,8 @@ class Layout:
 
 LAYOUTS = (
     Layout("BSDS500", ("groundTruth", "images"), _bsds, ("data", "BSDS500/data", "BSR/BSDS500/data")),
+    Layout("BIPED", ("imgs/*/rgbr", "edge_maps"), _biped, ("edges", "BIPED/edges", "BIPEDv2/BIPED/edges")),
+    Layout("Multicue", ("ground-truth/images", "images"), _multicue, ("multicue",)),
     Layout("CamVid", ("*annot",), _camvid),
     Layout("DAVIS", ("JPEGImages/480p", "ImageSets"), _davis),
     Layout("Sintel", ("flow/*/frame_*.flo",), _sintel, ("training",)),
@@ -217,6 +248,11 @@ def find_splits(folder: Path) -> _Splits | None:
     return None
 
 
+def default_split(splits: Collection[str], *preferred: str) -> str:
+    """The first of the `preferred` splits that a set has, or else the whole set. Multicue's tasks are not mixed."""
+    return next((name for name in (*preferred, "boundaries") if name in splits), "+".join(splits))
+
+
 def read_scenes(source: PathLike, split: str = "") -> list[Scene]:
     """The scenes of a data set's folder or of a list file. Join splits with +.
 
@@ -233,7 +269,7 @@ def read_scenes(source: PathLike, split: str = "") -> list[Scene]:
         known = listing(dict.fromkeys(layout.name for layout in LAYOUTS), len(LAYOUTS))
         raise CaffeCompatError(f"{source}: holds no {LIST_NAME} and is not laid out like {known}; use a list file")
     scenes: list[Scene] = []
-    for name in re.findall(r"[^+, ]+", split.lower()) or (["train"] if "train" in splits else splits):
+    for name in re.findall(r"[^+, ]+", split.lower()) or re.findall(r"[^+]+", default_split(splits, "train")):
         if name not in splits:
             raise CaffeCompatError(f"{source}: has no split {name!r}, only {listing(splits)}.{suggest(name, splits)}")
         scenes += splits[name]()

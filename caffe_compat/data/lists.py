@@ -1,6 +1,7 @@
 """List files: one sample a line, as people really save them."""
 
 import csv
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from caffe_compat.files import PathLike, read_text
 from caffe_compat.media.images import IMAGE_SUFFIXES
 
 MAX_LIST_BYTES = 1 << 29
+_JSON_START = re.compile(r'\s*\[\s*\[\s*"')
 _QUOTED_OR_BARE = re.compile(r'"([^"]*)"|([^ ]+)')
 # Elsewhere a comma or semicolon is part of a name.
 _SEPARATOR_AFTER_PICTURE = re.compile(f'(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})"? *([,;])', re.IGNORECASE)
@@ -66,10 +68,21 @@ class ListLine:
 
 
 def read_list(path: PathLike) -> list[ListLine]:
-    """The lines that are neither blank nor comments."""
+    """The lines that are neither blank nor comments. A JSON list of lists has a line for each of its entries."""
     path = Path(path)
-    stripped = (line.strip() for line in read_text(path, MAX_LIST_BYTES).split("\n"))
+    content = read_text(path, MAX_LIST_BYTES)
+    stripped = map(str.strip, _json_rows(path, content) if _JSON_START.match(content) else content.split("\n"))
     lines = [ListLine(path, number, text) for number, text in enumerate(stripped, 1) if text and text[0] != "#"]
     if not lines:
         raise CaffeCompatError(f"{path}: the list is empty")
     return lines
+
+
+def _json_rows(path: Path, content: str) -> list[str]:
+    try:
+        rows = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise CaffeCompatError(f"{path}: starts like JSON, but is not: {error}") from error
+    if not all(isinstance(row, list) and all(isinstance(field, str | int) for field in row) for row in rows):
+        raise CaffeCompatError(f'{path}: a list in JSON has the form [["a.jpg", "a.png"], ...]')
+    return ["\t".join(map(str, row)) for row in rows]

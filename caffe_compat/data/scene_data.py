@@ -15,10 +15,11 @@ from caffe_compat.data.labels import boundary_label, read_votes
 from caffe_compat.data.samples import Samples, register_samples
 from caffe_compat.data.scene_source import SceneSource
 from caffe_compat.data.scenes import Scene
-from caffe_compat.data.truth import read_true_flow, require_size
+from caffe_compat.data.truth import read_true_flow
 from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.evaluation.reading import require_size
 from caffe_compat.media import Array
-from caffe_compat.media.images import read_image, read_labels, read_map
+from caffe_compat.media.images import read_image, read_map
 from caffe_compat.media.inputs import check_input, needs, network_input, role_of
 from caffe_compat.media.moment import Moment
 from caffe_compat.schema.messages import Message, copied, pb
@@ -173,7 +174,7 @@ class SceneSamples(Samples):
         if kind == "FLOW":
             return draw.flow(fitting(read_true_flow(scene), scene.flow), outside=math.nan).transpose(2, 0, 1)
         if kind == "CLASSES" and scene.classes:
-            classes = fitting(read_labels(scene.classes), scene.classes)
+            classes = fitting(source.read_classes(scene.classes), scene.classes)
             return draw.classes(classes.astype(np.float32), self.ignore_label)[None]
         if kind == "MAPS":
             outside = draw.classes(np.zeros(image.shape[:2], np.uint8), 1)

@@ -7,21 +7,37 @@ from pathlib import Path
 
 from caffe_compat.data.lists import ListLine, read_list
 from caffe_compat.data.scenes import Annotation, Scene
+from caffe_compat.data.truth import annotations_of
 from caffe_compat.errors import CaffeCompatError, listing, suggest
+from caffe_compat.evaluation.reading import is_flow
 
 LIST_NAME = "scenes.txt"
 _SINGLE_COLUMNS = ("image", "next_image", "previous_image", "flow", "classes")
 COLUMNS = (*_SINGLE_COLUMNS, "boundaries", "motion_boundaries", "object_boundaries", "mask", "regions")
+_LABEL = "label "  # with a number, a column that has no name, and so may hold lines, masks or classes
+_Roots = tuple[Path | None, Path | None]
 
 
 def read_scene_list(path: Path) -> list[Scene]:
     """A first line may name the columns. Without one, see `_default_columns`. A dash stands for no file."""
     lines = read_list(path)
-    columns = _named_columns(lines.pop(0)) if "." not in lines[0].text else _default_columns(lines[0])
-    rows = [_files(line, columns) for line in lines]
+    roots = _biped_roots(lines[0])
+    columns = _named_columns(lines.pop(0)) if "." not in lines[0].text else _default_columns(lines[0], roots)
+    rows = [_files(line, columns, roots) for line in lines]
     if not rows:
         raise CaffeCompatError(f"{path}: the list names its columns but no files")
-    return [_scene(name, row) for name, row in zip(_names([row["image"][0] for row in rows]), rows, strict=True)]
+    labels: dict[Path, Annotation] = {}
+    for column in (column for column in columns if column.startswith(_LABEL)):
+        labels |= annotations_of([path for row in rows for path in row[column]])
+    names = _names([row["image"][0] for row in rows])
+    return [_scene(name, row, labels) for name, row in zip(names, rows, strict=True)]
+
+
+def _biped_roots(line: ListLine) -> _Roots:
+    """Where pictures and labels lie. BIPED's test_rgb.lst names them below imgs/test and edge_maps/test."""
+    split = line.path.stem.partition("_")[0]
+    images, labels = (line.path.parent / folder / split for folder in ("imgs", "edge_maps"))
+    return (images, labels) if labels.is_dir() and (images / line.fields()[0]).is_file() else (None, None)
 
 
 def _named_columns(line: ListLine) -> list[str]:
@@ -35,18 +51,19 @@ def _named_columns(line: ListLine) -> list[str]:
     return columns
 
 
-def _default_columns(line: ListLine) -> list[str]:
-    """`image label`, or `image next_image label...`; a .flo or .pfm file in any later place is the flow."""
-    is_flow = [Path(field).suffix.lower() in (".flo", ".pfm") for field in line.fields()]
-    pictures = iter(["image", "next_image"] if len(is_flow) > 2 else ["image"])
-    return ["flow" if flow else next(pictures, "boundaries") for flow in is_flow]
+def _default_columns(line: ListLine, roots: _Roots) -> list[str]:
+    """`image label`, or `image next_image label...`; a flow file in any later place is the flow."""
+    later = line.fields()[1:]
+    flows = [field != "-" and is_flow(line.file(field, roots[1])) for field in later]
+    others = iter(["next_image"] if len(later) > 1 else [])
+    return ["image", *("flow" if flow else next(others, f"{_LABEL}{number}") for number, flow in enumerate(flows))]
 
 
-def _files(line: ListLine, columns: list[str]) -> dict[str, list[Path]]:
+def _files(line: ListLine, columns: list[str], roots: _Roots) -> dict[str, list[Path]]:
     row: dict[str, list[Path]] = defaultdict(list)
     for column, field in zip(columns, line.fields(len(columns)), strict=True):
         if field != "-":
-            row[column].append(line.file(field))
+            row[column].append(line.file(field, roots[0] if column == "image" else roots[1]))
     if not row["image"]:
         raise CaffeCompatError(f"{line.where}: this scene has no image")
     return row
@@ -63,11 +80,13 @@ def _names(images: list[Path]) -> list[str]:
     return list(names)
 
 
-def _scene(name: str, row: dict[str, list[Path]]) -> Scene:
+def _scene(name: str, row: dict[str, list[Path]], labels: dict[Path, Annotation]) -> Scene:
+    unnamed = [path for column, paths in row.items() if column.startswith(_LABEL) for path in paths]
     single = {column: next(iter(row[column]), None) for column in _SINGLE_COLUMNS}
 
     def annotations(drawn: str, numbered: list[Path]) -> tuple[Annotation, ...]:
-        return (*map(Annotation, row[drawn] or row["boundaries"]), *(Annotation(path, "regions") for path in numbered))
+        lines, masks = map(Annotation, row[drawn] or row["boundaries"]), (Annotation(p, "regions") for p in numbered)
+        return (*(labels[path] for path in unnamed), *lines, *masks)
 
     return Scene(
         name,
@@ -77,5 +96,5 @@ def _scene(name: str, row: dict[str, list[Path]]) -> Scene:
         flow=single["flow"],
         motion=annotations("motion_boundaries", row["mask"]),
         objects=annotations("object_boundaries", row["regions"] or row["mask"]),
-        classes=single["classes"] or next(iter(row["boundaries"]), None),
+        classes=single["classes"] or next(iter(unnamed or row["boundaries"]), None),
     )

@@ -10,15 +10,18 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import cv2
+import numpy as np
 
 from caffe_compat.data.augment import Augmenter
 from caffe_compat.data.cache import cached
 from caffe_compat.data.layouts import read_scenes
 from caffe_compat.data.samples import spread
 from caffe_compat.data.scenes import Scene
-from caffe_compat.data.truth import read_true_flow, require_size
+from caffe_compat.data.truth import read_true_flow
 from caffe_compat.errors import CaffeCompatError, listing, suggest
-from caffe_compat.media import Flow, Picture
+from caffe_compat.evaluation.labels import LARGEST_LABEL, WHITE
+from caffe_compat.evaluation.reading import read_regions, require_size, sample_of
+from caffe_compat.media import Array, Flow, Picture
 from caffe_compat.media.flow import DIS_METHODS, dis_flow
 from caffe_compat.media.flow_files import FLOW_SUFFIXES, read_flow
 from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
@@ -110,6 +113,18 @@ class SceneSource:
             for path in (path for path in others if path and path.suffix.lower() in IMAGE_SUFFIXES):
                 if sorted(image_size(path)) != size:
                     require_size(read_image(path), path, read_image(scene.image), scene.image)
+
+    def read_classes(self, path: Path) -> Array:
+        """A class map. As in scoring, a set that holds only black and white has the classes 0 and 1."""
+        classes = read_regions(path)
+        if classes.max() > LARGEST_LABEL:
+            raise CaffeCompatError(f"{path} is a colour picture; a class map holds class numbers as grey values")
+        return np.where(classes == WHITE, 1, classes) if self._has_white_masks else classes
+
+    @cached_property
+    def _has_white_masks(self) -> bool:
+        paths = sample_of([scene.classes for scene in self.all_scenes if scene.classes])
+        return all(np.isin(read_regions(path), (0, WHITE)).all() for path in paths)
 
     def _flow_file(self, scene: Scene) -> Path:
         return self.file_for(scene, scene.image, Path(self.flow), sorted(FLOW_SUFFIXES))

@@ -21,8 +21,6 @@ class Scene:
     next_image: Path | None = None
     previous_image: Path | None = None
     flow: Path | None = None
-    invalid: Path | None = None
-    """A picture that is non-zero where `flow` is not to be trusted."""
     motion: tuple[Annotation, ...] = ()
     objects: tuple[Annotation, ...] = ()
     classes: Path | None = None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.matching import Integers, Matcher
 from caffe_compat.evaluation.suppression import suppress, unit_range
-from caffe_compat.evaluation.thinning import thin_planes
+from caffe_compat.evaluation.thinning import thin, thin_planes
 from caffe_compat.evaluation.truth import TruthLike, as_truth
 from caffe_compat.jit import compiled
 
@@ -25,6 +25,7 @@ class Protocol:
     thin: bool = True
     thresholds: int = 99
     max_dist: float = 0.0075
+    thin_truth: bool = False
 
     def __post_init__(self) -> None:
         if not 1 <= self.thresholds <= MOST_THRESHOLDS:
@@ -72,7 +73,7 @@ def count_matches(soft: NDArray[Any], truth: TruthLike, protocol: Protocol) -> C
     matcher = Matcher(pixels, present, steps, strength.shape, radius)
     pairs, true, correct = [], [], np.zeros_like(present)
     for number, boundaries in enumerate(truth.annotators):
-        true_pixels = np.flatnonzero(np.pad(boundaries, frame) & known)
+        true_pixels = np.flatnonzero(np.pad(thin(boundaries) if protocol.thin_truth else boundaries, frame) & known)
         matched = matcher.match(true_pixels, number)
         correct |= matched
         pairs.append(_tally(matched, steps))

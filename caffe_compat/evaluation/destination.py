@@ -5,26 +5,60 @@ from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.folders import Scores
-from caffe_compat.evaluation.plots import check_plot_name, plot
-from caffe_compat.evaluation.reports import CURVE_FILE, method_names, read_curve, write_reports
+from caffe_compat.evaluation.methods import method_names
+from caffe_compat.evaluation.plots import PLOT_SUFFIXES, check_plot_name, plot
+from caffe_compat.evaluation.reports import CURVE_FILE, read_curve, write_reports
 from caffe_compat.files import refuse_overwriting
+from caffe_compat.media.images import IMAGE_SUFFIXES
+
+_FILE_SUFFIXES = {
+    *IMAGE_SUFFIXES,
+    *[
+        ".json",
+        ".txt",
+        ".csv",
+        ".tsv",
+        ".xlsx",
+        ".md",
+        ".html",
+        ".tex",
+        ".log",
+        ".yaml",
+        ".yml",
+        ".eps",
+        ".ps",
+        ".mat",
+        ".npy",
+    ],
+}
 
 
 class Destination:
     """Made before any scoring, so that a mistake in the names costs no time.
 
-    The plot goes to `plot_file`, or else into `folder`. `earlier` are the results of other runs to draw in it.
+    The plot goes to `plot_file`, or else to `output`, which is a plot's name or a folder for all the reports.
+    `earlier` are the results of other runs to draw in it.
     """
 
     def __init__(
-        self, plot_file: Path | None, folder: Path | None, earlier: Sequence[Path], inputs: Sequence[Path]
+        self, plot_file: Path | None, output: Path | None, earlier: Sequence[Path], inputs: Sequence[Path]
     ) -> None:
-        self.folder = folder
+        if output and output.suffix.lower() in PLOT_SUFFIXES and not output.is_dir():
+            if plot_file:
+                raise CaffeCompatError(f"-o {output} and --plot {plot_file} both name the plot; give -o a folder")
+            plot_file, output = output, None
+        self.folder = folder = output
         self.plot_file = plot_file or (folder / "plot.pdf" if folder else None)
         if earlier and not self.plot_file:
             raise CaffeCompatError("--compare adds curves to a plot; ask for one with --plot or -o")
-        if folder and (folder.is_file() or folder.suffix.lower() == ".json"):
-            raise CaffeCompatError(f"{folder}: -o takes a folder; for one file use --json > FILE")
+        if folder and _names_a_file(folder):
+            raise CaffeCompatError(
+                f"{folder}: -o takes a folder, or a plot as .png, .svg or .pdf. The scores are printed; "
+                "for a file of them use --json > FILE"
+            )
+        for parent in self.plot_file.parents if self.plot_file else ():
+            if parent.exists() and not parent.is_dir():
+                raise CaffeCompatError(f"{self.plot_file}: cannot be written, because {parent} is a file")
         if plot_file:
             check_plot_name(plot_file)
             refuse_overwriting([plot_file], inputs)
@@ -44,3 +78,7 @@ class Destination:
         if self.plot_file:
             others = {f"{name} (earlier)" if name in results else name: curve for name, curve in self.curves.items()}
             plot(self.plot_file, results, others)
+
+
+def _names_a_file(path: Path) -> bool:
+    return str(path) == "-" or (not path.is_dir() and (path.exists() or path.suffix.lower() in _FILE_SUFFIXES))

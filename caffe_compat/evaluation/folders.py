@@ -11,11 +11,12 @@ import numpy as np
 
 from caffe_compat.errors import CaffeCompatError, listing, located
 from caffe_compat.evaluation.counting import Counts, Protocol, count_matches
+from caffe_compat.evaluation.drawings import PictureKind, line_width
 from caffe_compat.evaluation.labels import BAND, WHITE, LabelScores, Tally, sum_tallies, tally_labels
 from caffe_compat.evaluation.pairing import Pair, pair_files
 from caffe_compat.evaluation.reading import (
+    ARRAY_SUFFIXES,
     JPEG_SUFFIXES,
-    PictureKind,
     is_picture,
     picture_kind,
     read_prediction,
@@ -27,7 +28,6 @@ from caffe_compat.evaluation.scores import BoundaryScores
 from caffe_compat.evaluation.suppression import unit_range
 from caffe_compat.files import PathLike
 from caffe_compat.media import Array
-from caffe_compat.media.images import read_map
 from caffe_compat.threads import in_threads
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ CAMVID_CLASSES = (
     *("Sky", "Building", "Pole", "Road", "Sidewalk", "Tree"),
     *("Sign", "Fence", "Car", "Pedestrian", "Bicyclist"),
 )
+_THICK = 1.6  # pixels; a line without diagonal steps counts as up to 1.41
 _INVERTED = "look inverted: boundaries must be bright on dark. --invert turns maps round"
 
 
@@ -87,7 +88,8 @@ def evaluate(
     pairs = pair_files(Path(predictions), Path(truth), settings.skip_missing)
     truths = [pair.truths[0] for pair in pairs]
     kind = settings.truth_kind or picture_kind(truths)
-    labelled = settings.task is None and kind == "masks" and _are_label_maps(pairs)
+    labelled = settings.task is None and settings.truth_kind != "lines"
+    labelled = labelled and (kind == "masks" or _are_filled(truths)) and _are_label_maps(pairs)
     if settings.choose_task("labels" if labelled else "boundaries") == "labels":
         return _score_label_files(pairs, settings, predict or read_regions)
     if kind == "masks":
@@ -106,18 +108,35 @@ def known_classes(truths: Sequence[Path]) -> Sequence[str] | None:
     return None
 
 
+def warn_of_thick_truth(widths: Sequence[float], protocol: Protocol) -> None:
+    """`widths` holds the width of each picture's true lines."""
+    thick = [width for width in widths if width > _THICK]
+    if thick and not protocol.thin_truth and len(thick) >= len(widths) / 10:
+        logger.warning(
+            "The true lines of %d of %d pictures are about %.0f pixels wide, and a map can match only one pixel of "
+            "that. --thin-truth thins them; --truth-kind masks scores their outlines",
+            *(len(thick), len(widths), np.median(thick)),
+        )
+
+
+def _are_filled(paths: Sequence[Path]) -> bool:
+    """Among label maps, strokes are masks of thin things such as roads."""
+    return picture_kind(paths, thick_lines=False) == "masks"
+
+
 def _are_label_maps(pairs: Sequence[Pair]) -> bool:
     """Predicted labels are whole numbers, about as few as the truth's, and fill regions."""
     predictions = sample_of([pair.prediction for pair in pairs])
     for path in predictions:
-        if path.suffix.lower() in JPEG_SUFFIXES or (path.suffix.lower() == ".npy" and (read_map(path) % 1).any()):
+        suffix = path.suffix.lower()
+        if suffix in JPEG_SUFFIXES or (suffix in ARRAY_SUFFIXES and (read_regions(path) % 1).any()):
             return False
     predicted, true = (
         np.unique(np.concatenate([np.unique(read_regions(path)) for path in paths]))
         for paths in (predictions, sample_of([pair.truths[0] for pair in pairs]))
     )
     if np.isin(predicted, (0, 1, WHITE)).all():  # masks, or boundaries cut at a threshold
-        return true.size <= 3 and picture_kind(predictions) == "masks"
+        return true.size <= 3 and _are_filled(predictions)
     return bool(predicted[predicted != WHITE].max() <= 2 * true[true != WHITE].max(initial=0) + 1)
 
 
@@ -139,13 +158,18 @@ def _score_label_files(pairs: Sequence[Pair], settings: Settings, predict: Reade
 def _score_boundary_files(
     pairs: Sequence[Pair], settings: Settings, kind: PictureKind, predict: Reader
 ) -> BoundaryScores:
-    def count(pair: Pair) -> tuple[Counts, str | None]:
+    def count(pair: Pair) -> tuple[Counts, str | None, float]:
         soft, truth = predict(pair.prediction), read_truth(*pair.truths, kind=kind, ignore=settings.ignore)
         with located(f"{pair.prediction} against {pair.truths[0]}"):
             soft = settings.bright(soft)
-            return count_matches(soft, truth, settings.protocol), _oddity(soft, settings)
+            return (
+                count_matches(soft, truth, settings.protocol),
+                _oddity(soft, settings),
+                line_width(truth.annotators[0]),
+            )
 
-    counts, oddities = zip(*in_threads(count, pairs), strict=True)
+    counts, oddities, widths = zip(*in_threads(count, pairs), strict=True)
+    warn_of_thick_truth(widths, settings.protocol)
     for oddity in filter(None, dict.fromkeys(oddities)):
         odd = [pair.prediction for pair, found in zip(pairs, oddities, strict=True) if found == oddity]
         if oddity == _INVERTED or len(odd) > len(pairs) / 2:

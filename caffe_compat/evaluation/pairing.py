@@ -34,9 +34,15 @@ def pair_files(predictions: Path, truth: Path, skip_missing: bool = False) -> li
     """Pair two files, or the files below two folders.
 
     Files pair when one's path ends with the other's, so either folder may be given a level higher. Annotators of NAME
-    are NAME_1, NAME-2, ... or the files in a folder NAME. Truth without a prediction is an error unless `skip_missing`.
+    are NAME_1, NAME-2, NAME.3, ... or the files in a folder NAME. Truth without a prediction is an error unless
+    `skip_missing`.
     """
     predicted, true = _index(predictions, PREDICTION_SUFFIXES), _index(truth, TRUTH_SUFFIXES)
+    # Many methods publish each map twice, as png/NAME.png and mat/NAME.mat.
+    pictured = {key[-1] for key, path in predicted.items() if path.suffix.lower() != ".mat"}
+    predicted = {
+        key: path for key, path in predicted.items() if path.suffix.lower() != ".mat" or key[-1] not in pictured
+    }
     if predictions.is_file() and truth.is_file():
         return [Pair(predictions.stem, predictions, [truth])]
     by_ending: dict[Key, list[Key]] = defaultdict(list)
@@ -96,7 +102,7 @@ def _picture_names(key: Key) -> Iterator[Key]:
     """What the picture may be called that a truth file describes, the likeliest first."""
     *folders, stem = key
     yield key
-    for pattern, replacement in (*_FRAME_NAMES, (r"(.+)[-_]\d{1,2}", r"\1")):
+    for pattern, replacement in (*_FRAME_NAMES, (r"(.+)[-_.]\d{1,2}", r"\1")):
         if found := re.fullmatch(pattern, stem):
             yield (*(folder for folder in folders if folder != "into_future"), found.expand(replacement))
     if folders:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Without dates, the same scores give the same file.
 _METADATA = {".png": None, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+PLOT_SUFFIXES = frozenset(_METADATA)
 _MOST_NAMED_CLASSES = 40
 _MOST_NUMBERED_CLASSES = 21
 
@@ -25,6 +26,8 @@ _MOST_NUMBERED_CLASSES = 21
 def check_plot_name(path: Path) -> None:
     if path.suffix.lower() not in _METADATA:
         raise CaffeCompatError(f"{path}: a plot's name ends in .png, .svg or .pdf")
+    if path.is_dir():
+        raise CaffeCompatError(f"{path}: this is a folder, and a plot is a file")
 
 
 def plot(path: Path, results: Mapping[str, Scores], others: Mapping[str, Curve] | None = None) -> None:

@@ -1,38 +1,43 @@
-"""Predictions and truth as files hold them, and telling what a picture file holds."""
+"""Predictions and truth as files hold them. Training reads its truth through these functions too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Literal
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.evaluation.drawings import PictureKind, ink, kind_of
 from caffe_compat.evaluation.labels import WHITE
-from caffe_compat.evaluation.matlab import read_matlab_truth
-from caffe_compat.evaluation.truth import Truth, as_truth, truth_from_flow, truth_from_mask
-from caffe_compat.files import PathLike, explained
-from caffe_compat.media import Array, size_text
+from caffe_compat.evaluation.matlab import read_matlab
+from caffe_compat.evaluation.truth import Truth, as_truth, joined, truth_from_flow, truth_from_mask
+from caffe_compat.files import PathLike, explained, read_bytes
+from caffe_compat.media import Array, Flow, size_text
 from caffe_compat.media.flow_files import read_flow, read_pfm
-from caffe_compat.media.images import IMAGE_SUFFIXES, read_labels, read_map
-
-PictureKind = Literal["lines", "masks"]
+from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_labels, read_map
 
 # Where two files differ only in their suffix, the earlier suffix is the more exact, and wins.
-PREDICTION_SUFFIXES = (".npy", ".png", ".tif", ".tiff", *sorted(IMAGE_SUFFIXES))
-TRUTH_SUFFIXES = (".mat", ".flo", ".pfm", *PREDICTION_SUFFIXES)
+_MAP_SUFFIXES = (".npy", ".png", ".tif", ".tiff", *sorted(IMAGE_SUFFIXES))
+PREDICTION_SUFFIXES = (*_MAP_SUFFIXES, ".mat")
+TRUTH_SUFFIXES = (".mat", ".flo", ".pfm", *_MAP_SUFFIXES)
 
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
+ARRAY_SUFFIXES = (".npy", ".mat", ".pfm")
 _DEEP_COLOUR_PNG = b"\x10\x02"  # bytes 24 and 25 of the file: 16 bits, three channels
 _FILES_SAMPLED = 8
 
 
 def read_prediction(path: PathLike) -> Array:
     """A soft map. Grey levels stay whole numbers: in float32 some would fall on the wrong side of a threshold."""
+    if Path(path).suffix.lower() in ARRAY_SUFFIXES:
+        soft = _read_array(Path(path))
+        # MATLAB stores logical maps, and doubles that are whole numbers, as integers.
+        return soft.astype(np.float32) if soft.dtype.kind != "f" and soft.max() <= 1 else soft
     soft = read_map(path)
-    if Path(path).suffix.lower() == ".npy" or not 0 <= soft.min() <= soft.max() <= 1:
-        return soft
-    return np.asarray(np.rint(soft * np.float32(65535)), np.uint16)
+    return np.asarray(np.rint(soft * np.float32(65535)), np.uint16) if 0 <= soft.min() <= soft.max() <= 1 else soft
 
 
 def read_truth(*paths: PathLike, kind: PictureKind | None = None, ignore: Sequence[int] = ()) -> Truth:
@@ -43,79 +48,119 @@ def read_truth(*paths: PathLike, kind: PictureKind | None = None, ignore: Sequen
     """
     files = [Path(path) for path in paths]
     kind = kind or picture_kind(files)
-    truths = [_read_one(path, kind, ignore) for path in files]
-    for path, truth in zip(files, truths, strict=True):
-        if truth.annotators.shape[1:] != truths[0].annotators.shape[1:]:
-            sizes = size_text(truth.annotators[0]), size_text(truths[0].annotators[0])
-            raise CaffeCompatError(f"{path} is {sizes[0]}, but {files[0]} is {sizes[1]}")
-    masks = [truth.known for truth in truths if truth.known is not None]
-    known = np.logical_and.reduce(masks) if masks else None
-    return Truth(np.concatenate([truth.annotators for truth in truths]), known)
+    return read_annotations([(path, kind) for path in files], ignore)
+
+
+def read_annotations(files: Sequence[tuple[Path, PictureKind]], ignore: Sequence[int] = ()) -> Truth:
+    """`read_truth` for files that each have a kind of their own."""
+    truths = [_read_one(path, kind, ignore) for path, kind in files]
+    for (path, _), truth in zip(files, truths, strict=True):
+        require_size(truth.annotators[0], path, truths[0].annotators[0], files[0][0])
+    return joined(truths)
 
 
 def read_regions(path: PathLike) -> Array:
-    """A label map. A mask that was saved as JPEG is black and white again."""
-    suffix = Path(path).suffix.lower()
-    if suffix in JPEG_SUFFIXES:
+    """A label map. A mask that was saved as JPEG, or drawn in the alpha channel, is black and white."""
+    path = Path(path)
+    if path.suffix.lower() in ARRAY_SUFFIXES:
+        return _read_array(path)
+    if path.suffix.lower() in JPEG_SUFFIXES:
         return (read_map(path) >= 0.5) * np.int32(WHITE)
-    return np.atleast_3d(read_pfm(path))[..., 0] if suffix == ".pfm" else read_labels(path)
+    labels = read_labels(path)
+    return labels if (alpha := _drawn_in_alpha(path)) is None else (alpha > WHITE // 2) * np.int32(WHITE)
+
+
+def read_true_flow(path: Path) -> Flow:
+    """With NaN where it is unknown or marked as invalid."""
+    flow = read_flow(path)
+    if marks := invalid_marks(path):
+        flow[require_size(read_map(marks), marks, flow, path) > 0] = np.nan
+    return flow
+
+
+def invalid_marks(flow: Path) -> Path | None:
+    """Sintel marks unknown flow in pictures of their own: invalid/SCENE/FRAME.png beside flow/SCENE/FRAME.flo."""
+    scene = flow.resolve().parent if ".." in flow.parts else flow.absolute().parent
+    marks = scene.parent.parent / "invalid" / scene.name / f"{flow.stem}.png"
+    return marks if scene.parent.name == "flow" and marks.is_file() else None
+
+
+def require_size(array: Array, path: Path, like: Array, other: Path) -> Array:
+    if array.shape[:2] != like.shape[:2]:
+        raise CaffeCompatError(f"{path} is {size_text(array)}, but {other} is {size_text(like)}; they must match")
+    return array
 
 
 def is_picture(path: Path) -> bool:
     """Whether a truth file holds one plain map, and not MATLAB's annotations or flow."""
-    return path.suffix.lower() != ".mat" and not _is_flow(path)
+    return "matrix" in read_matlab(path) if path.suffix.lower() == ".mat" else not is_flow(path)
 
 
-def picture_kind(paths: Sequence[Path]) -> PictureKind:
-    """Judged on a few files that are not blank. Lines cover little of a picture, and vanish when eroded."""
-    marked = inner = pixels = judged = 0
-    for path in filter(is_picture, dict.fromkeys([*sample_of(paths), *paths])):
-        labels = read_regions(path).astype(np.float32)
-        foreground = labels != _background(labels)
-        if foreground.any():
-            window = np.ones((5, 5), np.uint8)
-            inner += int((foreground & (cv2.erode(labels, window) == cv2.dilate(labels, window))).sum())
-            marked, pixels, judged = marked + int(foreground.sum()), pixels + labels.size, judged + 1
-        if judged == _FILES_SAMPLED:
-            break
-    return "masks" if inner > marked / 4 or marked > 0.4 * pixels else "lines"
+def is_flow(path: Path) -> bool:
+    with explained("read", path), path.open("rb") as file:
+        start = file.read(26)
+    if path.suffix.lower() == ".png" and start[24:] == _DEEP_COLOUR_PNG:
+        image_size(path)  # refuses a picture that is too large to decode
+        picture = cv2.imdecode(np.frombuffer(read_bytes(path), np.uint8), cv2.IMREAD_UNCHANGED)
+        return picture is None or bool(picture[..., 0].max() <= 1)  # KITTI's blue says which pixels are valid
+    return path.suffix.lower() == ".flo" or start.startswith(b"PF")
+
+
+def picture_kind(paths: Sequence[Path], thick_lines: bool = True) -> PictureKind:
+    """Judged on a few files that are not blank. Without `thick_lines`, strokes wider than six pixels are masks."""
+
+    def pictures() -> Iterator[Array]:
+        for path in dict.fromkeys([*sample_of(paths), *paths]):
+            with suppress(CaffeCompatError):  # damage is reported when the file's own turn comes
+                if not is_picture(path):
+                    return
+                if np.ptp((labels := read_regions(path)).astype(np.float32)):
+                    yield labels
+
+    return kind_of(islice(pictures(), _FILES_SAMPLED), thick_lines)
 
 
 def sample_of(paths: Sequence[Path]) -> Sequence[Path]:
     return paths[:: max(-(-len(paths) // _FILES_SAMPLED), 1)]
 
 
-def _background(labels: Array) -> float:
-    values, counts = np.unique(labels, return_counts=True)
-    return float(values[counts.argmax()])
-
-
-def _is_flow(path: Path) -> bool:
-    with explained("read", path), path.open("rb") as file:
-        start = file.read(26)
-    suffix = path.suffix.lower()
-    return suffix == ".flo" or start.startswith(b"PF") or (suffix == ".png" and start[24:] == _DEEP_COLOUR_PNG)
-
-
 def _read_one(path: Path, kind: PictureKind, ignore: Sequence[int]) -> Truth:
-    if path.suffix.lower() == ".mat":
-        return read_matlab_truth(path)
-    if _is_flow(path):
-        return truth_from_flow(_without_invalid(read_flow(path), path))
-    values = read_regions(path)
+    suffix = path.suffix.lower()
+    if suffix == ".mat" and "matrix" not in (fields := read_matlab(path)):
+        if "Segmentation" in fields and (kind == "masks" or "Boundaries" not in fields):
+            return joined([truth_from_mask(regions, ignore) for regions in fields["Segmentation"]])
+        return as_truth(fields["Boundaries"])
+    if is_flow(path):
+        return truth_from_flow(read_true_flow(path))
     if kind == "masks":
-        return truth_from_mask(values, ignore)
-    on_white = np.count_nonzero(values) > values.size / 2
-    return as_truth(values != (_background(values) if on_white else 0))
+        return truth_from_mask(read_regions(path), ignore)
+    votes = ink(_read_array(path) if suffix in ARRAY_SUFFIXES else _read_tones(path), suffix in JPEG_SUFFIXES)[None]
+    return Truth(votes > 0, votes=votes)
 
 
-def _without_invalid(flow: Array, path: Path) -> Array:
-    """Sintel marks unknown flow in pictures of their own: invalid/SCENE/FRAME.png beside flow/SCENE/FRAME.flo."""
-    scene = path.absolute().parent
-    marks = scene.parent.parent / "invalid" / scene.name / f"{path.stem}.png"
-    if scene.parent.name == "flow" and marks.is_file():
-        invalid = read_map(marks) > 0
-        if invalid.shape != flow.shape[:2]:
-            raise CaffeCompatError(f"{marks} is {size_text(invalid)}, but {path} is {size_text(flow)}")
-        flow[invalid] = np.nan
-    return flow
+def _read_array(path: Path) -> Array:
+    if path.suffix.lower() == ".mat":
+        if "matrix" not in (fields := read_matlab(path)):
+            raise CaffeCompatError(f"{path}: holds annotators' truth, but one plain matrix is needed here")
+        array = fields["matrix"][0]
+    else:
+        array = read_map(path) if path.suffix.lower() == ".npy" else np.atleast_3d(read_pfm(path))[..., 0]
+    if not np.isfinite(array).all():
+        raise CaffeCompatError(f"{path}: holds NaN or infinite values")
+    return np.ascontiguousarray(array)
+
+
+def _read_tones(path: Path) -> Array:
+    tones = read_map(path)
+    return tones if (alpha := _drawn_in_alpha(path)) is None else alpha / np.float32(WHITE)
+
+
+def _drawn_in_alpha(path: Path) -> Array | None:
+    """The alpha channel of a picture that has one colour on a transparent ground, as a drawing program's layer has."""
+    with Image.open(path) as image:  # the callers have decoded it already, so it is sound
+        if image.mode not in ("RGBA", "LA"):
+            return None
+        channels = np.asarray(image)
+    alpha = channels[..., -1]
+    colours = channels[alpha > WHITE // 2][:, :-1]
+    return alpha if not alpha.all() and (colours == colours[:1]).all() else None

@@ -1,7 +1,7 @@
 """Scores as tables, as JSON, and as the text files of the BSDS benchmark."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +28,6 @@ _HEADINGS = {
     "band_mean_IoU": "Band mean IoU",
     "images": "Images",
 }
-
-
-def method_names(places: Sequence[str | Path]) -> list[str]:
-    """The shortest endings of the paths that tell them apart."""
-    paths = [Path(place).resolve().parts[1:] for place in places]
-    for depth in range(1, max(map(len, paths), default=0) + 2):
-        names = ["-".join(parts[-depth:]) for parts in paths]
-        if len(set(names)) == len(names):
-            return names
-    raise CaffeCompatError("the same predictions are named twice")
-
-
-def require_one_task(results: Mapping[str, Scores]) -> None:
-    if len({type(scores) for scores in results.values()}) > 1:
-        raise CaffeCompatError("some of these look like boundary maps and some like label maps; choose with --task")
 
 
 def tables(results: Mapping[str, Scores]) -> list[Table]:

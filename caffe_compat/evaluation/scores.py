@@ -56,8 +56,12 @@ class Curve(NamedTuple):
         return float(np.interp(np.arange(101) / 100, recall, self.precision[first], 0, 0).sum() / 100)
 
     def stepwise_precision(self) -> float:
-        """The thesis's AP (equation 5.3): each threshold's precision times the recall that it adds."""
-        return float(np.sum(self.precision * (self.recall - np.append(self.recall[1:], 0))))
+        """The thesis's AP (equation 5.3): each threshold's precision times the recall that it adds.
+
+        Thinning can lose recall as the threshold falls. Such a threshold adds none.
+        """
+        reached = np.maximum.accumulate(self.recall[::-1])
+        return float(np.sum(self.precision[::-1] * np.diff(reached, prepend=0)))
 
     def recall_at_half_precision(self) -> float | None:
         by_falling_recall = np.unique(self.recall, return_index=True)[1][::-1]

@@ -19,11 +19,17 @@ class Truth:
     """One picture's boundaries.
 
     `annotators` is boolean (K, H, W). `known` is boolean (H, W), or None when every pixel is known; where it is false
-    nothing is scored, for or against.
+    nothing is scored, for or against. `votes` is (K, H, W) from 0 to 1, for pictures whose tones are shares of people.
     """
 
     annotators: NDArray[np.bool_]
     known: NDArray[np.bool_] | None = None
+    votes: NDArray[np.float32] | None = None
+
+    @property
+    def strengths(self) -> NDArray[Any]:
+        """The votes, or else the boundaries themselves."""
+        return self.annotators if self.votes is None else self.votes
 
 
 TruthLike = Truth | NDArray[Any] | Sequence[NDArray[Any]]
@@ -38,6 +44,17 @@ def as_truth(truth: TruthLike) -> Truth:
     if len(shapes) != 1 or np.ndim(maps[0]) != 2:
         raise CaffeCompatError(f"truth must be one or more (H, W) maps of one size, not {sorted(shapes)[:4]}")
     return Truth(np.stack([np.asarray(one) != 0 for one in maps]))
+
+
+def joined(truths: Sequence[Truth]) -> Truth:
+    """The annotators of several truths of one size. A pixel is known if it is known in all."""
+    masks = [truth.known for truth in truths if truth.known is not None]
+    graded = any(truth.votes is not None for truth in truths)
+    return Truth(
+        np.concatenate([truth.annotators for truth in truths]),
+        np.logical_and.reduce(masks) if masks else None,
+        np.concatenate([truth.strengths for truth in truths]) if graded else None,
+    )
 
 
 def truth_from_mask(mask: NDArray[Any], ignore: Sequence[int] = ()) -> Truth:

@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from caffe_compat.data.layouts import find_splits, read_scenes
+from caffe_compat.data.layouts import default_split, find_splits, read_scenes
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.truth import read_true_flow, read_truth
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.evaluation.counting import Counts, count_matches
-from caffe_compat.evaluation.folders import Scores, Settings, evaluate, known_classes
+from caffe_compat.evaluation.drawings import line_width
+from caffe_compat.evaluation.folders import Scores, Settings, evaluate, known_classes, warn_of_thick_truth
 from caffe_compat.evaluation.labels import LabelScores, Tally, sum_tallies, tally_labels
+from caffe_compat.evaluation.methods import require_one_task
 from caffe_compat.evaluation.reading import read_regions
 from caffe_compat.evaluation.scores import BoundaryScores
 from caffe_compat.files import PathLike, visible_files
@@ -60,33 +62,44 @@ def score_model(
     The default `split` is test, else val, else the whole set. The default `target` is motion boundaries for a model
     that looks at motion and object boundaries for any other, as far as the set has them.
     """
+    return score_models([model], data, settings, split=split, target=target, true_flow=true_flow)[0]
+
+
+def score_models(
+    models: Sequence[FrameModel],
+    data: PathLike,
+    settings: Settings | None = None,
+    *,
+    split: str | None = None,
+    target: Target | None = None,
+    true_flow: bool = False,
+) -> list[Scores]:
+    """`score_model` for several models, on the same scenes and truth: if one looks at motion, it decides for all."""
     settings = settings or Settings()
     splits = (find_splits(Path(data)) if Path(data).is_dir() else None) or {}
-    split = split or next((name for name in ("test", "val") if name in splits), "+".join(splits))
+    split = split or default_split(splits, "test", "val")
     scenes = read_scenes(data, split)
 
-    def predict(scene: Scene) -> Array:
-        if true_flow:
+    def predict(model: FrameModel, scene: Scene) -> Array:
+        if true_flow and (model.needs_motion or not needs_motion):
             return model(scene.image, scene.next_image, scene.previous_image, flow=read_true_flow(scene))
         return _predict(model, scene)
 
-    if model.needs_motion:
+    if needs_motion := any(model.needs_motion for model in models):
         scenes = _having(scenes, lambda scene: scene.next_image or scene.previous_image, "a neighbouring frame", data)
-    scores: Scores
-    if isinstance(model, Segmenter):
+    scores: list[Scores]
+    if segmenters := [model for model in models if isinstance(model, Segmenter)]:
+        require_one_task(models)
         if target:
             raise CaffeCompatError("--target is for boundary maps, not label maps")
-        scores, what = (
-            _score_labels(model, predict, _having(scenes, _label_file, "a label map", data), settings),
-            "labels",
-        )
+        what, scenes = "labels", _having(scenes, _label_file, "a label map", data)
+        scores = [_score_labels(model, partial(predict, model), scenes, settings) for model in segmenters]
     else:
-        if settings.ignore or settings.truth_kind:
-            raise CaffeCompatError(f"{data}: --ignore and --truth-kind are for a folder of truth, not a whole data set")
-        order: list[Target] = ["motion", "objects"] if model.needs_motion else ["objects", "motion"]
+        order: list[Target] = ["motion", "objects"] if needs_motion else ["objects", "motion"]
         target = target or next((each for each in order if any(map(_TRUTH_FILES[each], scenes))), order[0])
         what = f"{target.removesuffix('s')} boundaries"
-        scores = _score_boundaries(predict, _having(scenes, _TRUTH_FILES[target], what, data), settings, target)
+        scenes = _having(scenes, _TRUTH_FILES[target], what, data)
+        scores = [_score_boundaries(partial(predict, model), scenes, settings, target) for model in models]
     logger.info("Scored %s on %s%s", what, data, f", split {split}" if split else "")
     return scores
 
@@ -168,10 +181,17 @@ def _score_labels(
 def _score_boundaries(
     predict: Callable[[Scene], Array], scenes: Sequence[Scene], settings: Settings, target: Target
 ) -> BoundaryScores:
-    def count(scene: Scene) -> Counts:
-        soft, truth = predict(scene), read_truth(scene, motion=target == "motion")
+    def count(scene: Scene) -> tuple[Counts, float]:
+        soft, truth = predict(scene), read_truth(scene, target == "motion", settings.truth_kind, settings.ignore)
         with located(scene.image):
-            return count_matches(settings.bright(soft), truth, settings.protocol)
+            return count_matches(settings.bright(soft), truth, settings.protocol), line_width(truth.annotators[0])
 
+    annotated = [each for scene in scenes for each in (scene.objects if target == "objects" else scene.motion)]
+    if target == "motion" and all(scene.flow for scene in scenes) and (settings.ignore or settings.truth_kind):
+        raise CaffeCompatError("--ignore and --truth-kind are for pictures of truth, and this truth comes from flow")
+    if settings.ignore and settings.truth_kind != "masks" and all(each.kind != "regions" for each in annotated):
+        raise CaffeCompatError("--ignore is for masks and label maps, and this data set holds neither")
     scenes = sorted(scenes, key=lambda scene: scene.name)  # the benchmark numbers its pictures in this order
-    return BoundaryScores(list(in_threads(count, scenes)), settings.protocol, [scene.name for scene in scenes])
+    counts, widths = zip(*in_threads(count, scenes), strict=True)
+    warn_of_thick_truth(widths, settings.protocol)
+    return BoundaryScores(counts, settings.protocol, [scene.name for scene in scenes])

@@ -20,7 +20,7 @@ def tree(root, *names):
         ("BSDS500", "train+val", 300, "objects"),
         ("CamVid", "test", 233, "classes"),
         ("DAVIS", "val", 30, "motion next_image previous_image"),
-        ("MPI-Sintel", "", 9, "flow invalid next_image"),
+        ("MPI-Sintel", "", 9, "flow next_image"),
         ("MPI-Sintel", "clean", 3, "flow"),
         ("Middlebury", "", 1, "flow next_image"),
         ("FlyingChairs", "", 1, "flow next_image"),

@@ -8,6 +8,7 @@ from sklearn.metrics import average_precision_score
 
 from caffe_compat import CaffeCompatError
 from caffe_compat.evaluation import Protocol, Settings, evaluate, score_boundaries, suppress
+from caffe_compat.evaluation.scores import Curve
 
 
 @pytest.fixture
@@ -94,3 +95,14 @@ def test_empty_maps_score_zero_and_have_no_r50(disc):
 def test_bad_input_is_refused(maps, truths, options, message):
     with pytest.raises(CaffeCompatError, match=message):
         score_boundaries(maps, truths, **options)
+
+
+def test_recall_that_thinning_loses_does_not_count_against_annotator_map():
+    """At low thresholds the line drowns in a block, whose skeleton lies elsewhere."""
+    soft, line = np.zeros((60, 200), np.float32), np.zeros((60, 200), bool)
+    soft[10:50, 10:190], soft[10, 10:190], line[10, 10:190] = 0.3, 0.8, True
+    soft[55, 10:190] = 0.8
+    scores = score_boundaries([soft], [line], nms=False)
+    assert scores.curve.recall[0] < 0.1 and scores.annotator_map == pytest.approx(0.5)
+    falling = Curve(np.array([0.3, 0.6]), recall=np.array([0.2, 1.0]), precision=np.array([0.9, 0.1]))
+    assert falling.stepwise_precision() == pytest.approx(0.1)

@@ -182,3 +182,24 @@ def test_speckled_label_maps_and_faint_boundary_maps_are_told_apart(save, disc, 
     assert scores("labels", "classes")["global_average"] == pytest.approx((true == predicted).mean())
     save("masks/a.png", disc[0]), save("faint/a.png", disc[2] // 8 + 1)
     assert "ODS" in scores("faint", "masks")
+
+
+def test_thick_truth_is_pointed_out_and_can_be_thinned(save, disc, cli, scores):
+    _, outline, soft = disc
+    save("pred/a.png", soft)
+    for width in (3, 7):
+        save(f"{width}/a.png", cv2.dilate(outline, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (width, width))))
+        assert f"about {width} pixels wide" in cli("evaluate", "pred", width).err
+        assert scores("pred", width)["ODS"] < 0.55 and scores("pred", width, "--thin-truth")["ODS"] > 0.9
+        assert not cli("evaluate", "pred", width, "--thin-truth").err
+    assert scores(7, 7)["mean_IoU"] == 1  # strokes on both sides are masks of something thin
+
+
+def test_an_output_that_is_named_like_a_file_makes_no_folder(save, disc, cli, tmp_path):
+    save("truth/a.png", disc[1]), save("pred/a.png", disc[2])
+    for name in ("-", "scores.csv", "scores.JSON", "plot.jpg", "truth/a.png/report"):
+        done = cli("evaluate", "pred", "truth", "-o", name)
+        assert done.status == 1 and not done.out and not (tmp_path / name).exists()
+    assert cli("evaluate", "pred", "truth", "-o", "a.pdf", "--plot", "b.pdf").status == 1
+    assert cli("evaluate", "pred", "truth", "-o", "plot.pdf").status == 0
+    assert (tmp_path / "plot.pdf").read_bytes().startswith(b"%PDF")

@@ -1,8 +1,11 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from caffe_compat import CaffeCompatError
+from caffe_compat.evaluation.methods import named_models
 from caffe_compat.media.flow_files import write_flow
 
 INPUT = """
@@ -59,3 +62,55 @@ def test_a_motion_model_gets_the_flow_that_is_asked_for(save, disc, scores, cli,
     assert scores("--model", "flowmb", "sintel", "--flow", "given") == exact
     assert scores("--model", "flowmb", "sintel")["ODS"] == 0
     assert "has object boundaries" in cli("evaluate", "--model", "flowmb", "sintel", "--target", "objects").err
+
+
+def test_several_models_share_a_table_and_a_plot(save, disc, scores, cli, tmp_path):
+    save("pictures/a.png", disc[2]), save("truth/a.png", disc[1])
+    (tmp_path / "scenes.txt").write_text("pictures/a.png truth/a.png")
+    for name, scale in (("bright", "0.003921568"), ("dark", "0")):
+        (tmp_path / name).mkdir()
+        text = INPUT.format(channels="GREY", count=1).replace("0.003921568", scale)
+        (tmp_path / name / "deploy.prototxt").write_text(text)
+    models = ("--model", "bright/deploy.prototxt", "--model", "dark/deploy.prototxt")
+    both = scores(*models, "scenes.txt", "-o", "both.svg")
+    assert both["bright-deploy.prototxt"]["ODS"] > 0.85 and both["dark-deploy.prototxt"]["ODS"] == 0
+    assert (tmp_path / "both.svg").read_text().count("[ODS") == 2
+    assert scores(*models, "pictures", "truth") == both
+    assert "choose with --task" in cli("evaluate", *models, "--model", "colors.prototxt", "scenes.txt").err
+
+
+def test_compared_models_meet_the_same_truth(save, disc, scores, tmp_path):
+    save("a.png", disc[2]), save("moving.png", disc[1]), save("still.png", np.roll(disc[1], 20))
+    (tmp_path / "scenes.txt").write_text(
+        "image next_image motion_boundaries object_boundaries\na.png a.png moving.png still.png\n"
+        "a.png - moving.png still.png"
+    )
+    both = scores("--model", "grey.prototxt", "--model", "flowmb", "scenes.txt")
+    assert both["grey"]["ODS"] > 0.85 and both["grey"]["images"] == both["flowmb"]["images"] == 1
+
+
+def test_repeated_scales_add_up(save, disc, scores):
+    save("pictures/a.png", disc[2]), save("truth/a.png", disc[1])
+    run = ("--model", "grey.prototxt", "pictures", "truth", "--scales")
+    assert scores(*run, "1", "--scales", "0.25") == scores(*run, "1,0.25") != scores(*run, "0.25")
+
+
+@pytest.mark.parametrize(
+    ("models", "weights", "expected"),
+    [
+        ("edges", "a.pt", {"edges": "a.pt"}),
+        ("edges", "- a.pt", {"edges": None, "edges (a)": "a.pt"}),
+        ("edges", "x/a.pt y/a.pt", {"edges (x-a.pt)": "x/a.pt", "edges (y-a.pt)": "y/a.pt"}),
+        ("grey.prototxt forest/motion", "a.pt", {"grey (a)": "a.pt", "forest-motion": None}),
+        ("hed edges", "- a.pt", {"hed": None, "edges (a)": "a.pt"}),
+        ("hed edges", "a.pt", "give one for each --model"),
+        ("edges edges", "", "twice"),
+    ],
+)
+def test_weights_find_their_models(scores, models, weights, expected):
+    arguments = models.split(), [Path(name) for name in weights.split()]
+    if isinstance(expected, str):
+        with pytest.raises(CaffeCompatError, match=expected):
+            named_models(*arguments)
+    else:
+        assert {name: path and path.as_posix() for name, (_, path) in named_models(*arguments).items()} == expected

@@ -94,7 +94,7 @@ def test_matlab_files_give_boundaries_or_else_outlines(tmp_path, disc):
     "content",
     [
         {"other": 1},
-        {"groundTruth": np.eye(3)},
+        {"one": np.eye(3), "another": np.eye(3)},
         cells({"Boundaries": "text"}),
         cells("text"),
         cells({"Boundaries": np.eye(2)}, {"Boundaries": np.eye(3)}),

@@ -13,8 +13,8 @@ from torch.nn import functional
 from caffe_compat.data.layouts import read_scenes
 from caffe_compat.data.loader import Batch, Feed
 from caffe_compat.data.scenes import Scene
-from caffe_compat.data.truth import require_size
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.evaluation.reading import require_size
 from caffe_compat.files import atomic_path
 from caffe_compat.media import Array
 from caffe_compat.media.flow import dis_flow
