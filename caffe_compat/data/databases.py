@@ -3,7 +3,6 @@
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
-from io import BytesIO
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
-from PIL import Image
 
 from caffe_compat.data.lists import read_list
 from caffe_compat.data.samples import Array, Samples, register_samples
@@ -20,7 +18,7 @@ from caffe_compat.data.transform import TransformedSamples
 from caffe_compat.errors import CaffeCompatError, import_extra, listing, suggest
 from caffe_compat.files import explained
 from caffe_compat.layers.base import show_shape
-from caffe_compat.media.images import decode_image
+from caffe_compat.media.images import decode_like_caffe
 from caffe_compat.schema.messages import Message, pb
 
 _LMDB_FIELDS = {"source", "batch_size", "backend", "rand_skip", "force_encoded_color", "prefetch"}
@@ -83,20 +81,13 @@ class DatabaseSamples(TransformedSamples):
     def _picture(self, datum: Message, index: int) -> Array:
         if datum.encoded:
             in_color = self.transform.force_color or self.layer.data_param.force_encoded_color
-            grey = self.transform.force_gray or (not in_color and _is_grey(datum.data))
-            return np.atleast_3d(decode_image(datum.data, self.describe(index), grey)).transpose(2, 0, 1)[::-1]
+            color = in_color if in_color or self.transform.force_gray else None
+            return decode_like_caffe(datum.data, self.describe(index), color).transpose(2, 0, 1)
         shape = (datum.channels, datum.height, datum.width)
         values = np.frombuffer(datum.data, np.uint8) if datum.data else np.array(datum.float_data, np.float32)
         if min(shape) < 1 or values.size != shape[0] * shape[1] * shape[2]:
             raise CaffeCompatError(f"{self.describe(index)} is {show_shape(shape)} but holds {values.size} values")
         return values.reshape(shape)
-
-
-def _is_grey(content: bytes) -> bool:
-    try:
-        return Image.open(BytesIO(content), formats=("JPEG", "PNG", "PPM", "BMP")).mode in ("1", "L", "I;16")
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False  # decoding it will say what is wrong
 
 
 @register_samples("HDF5Data")

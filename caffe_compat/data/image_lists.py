@@ -14,8 +14,9 @@ from caffe_compat.data.scenes import Annotation
 from caffe_compat.data.transform import TransformedSamples
 from caffe_compat.data.truth import read_annotations
 from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.files import read_bytes
 from caffe_compat.media import MAX_PIXELS, size_text
-from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image, read_labels, read_map
+from caffe_compat.media.images import IMAGE_SUFFIXES, decode_like_caffe, image_size, read_labels, read_map
 from caffe_compat.schema.messages import Message
 from caffe_compat.threads import in_threads
 
@@ -64,8 +65,7 @@ class _ListedImages(TransformedSamples):
     def _read(self, entry: _Entry) -> Array:
         """(H, W, C), in BGR order or grey."""
         with located(entry.line.where):
-            picture = read_image(entry.image)
-        return np.atleast_3d(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR if self.settings.is_color else cv2.COLOR_RGB2GRAY))
+            return decode_like_caffe(read_bytes(entry.image), str(entry.image), self.settings.is_color)
 
     def _resized(self, array: Array, interpolation: int = cv2.INTER_LINEAR) -> Array:
         if not all(self.size):

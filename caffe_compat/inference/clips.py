@@ -13,15 +13,33 @@ from functools import partial
 from itertools import groupby, takewhile
 from pathlib import Path
 
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike, natural_key, visible_files
 from caffe_compat.media import Picture
+from caffe_compat.media.image_files import UNREADABLE_SUFFIXES
 from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
 from caffe_compat.media.video import VIDEO_SUFFIXES, Video
 
 logger = logging.getLogger(__name__)
 
 VIDEO_FRAME_NUMBER = re.compile(r"_\d{6,}$")
+_READABLE = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+# Drawings, icons, depth maps and bare video streams: worth a word, but seldom meant as inputs.
+_PASSED_OVER = {
+    ".svg",
+    ".eps",
+    ".ico",
+    ".pfm",
+    ".raw",
+    ".mxf",
+    ".dv",
+    ".m2v",
+    ".h264",
+    ".h265",
+    ".hevc",
+    ".mjpeg",
+    ".rm",
+}
 
 
 @dataclass
@@ -118,7 +136,7 @@ def _in_frame_order(files: list[Path]) -> list[Path]:
 
 
 def _found(argument: Path, output: Path | None) -> list[tuple[Path, Path]]:
-    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}  # unreadable, but never passed over in silence
+    suffixes = _READABLE | _PASSED_OVER | UNREADABLE_SUFFIXES.keys()
     listed = partial(visible_files, suffixes=suffixes, recursive=True)
     if argument.is_dir():
         root, files = argument, listed(argument)
@@ -133,13 +151,26 @@ def _found(argument: Path, output: Path | None) -> list[tuple[Path, Path]]:
 
     if output is not None and not _absolute(root).is_relative_to(_absolute(output)):
         files = [path for path in files if not _absolute(path).is_relative_to(_absolute(output))]
+    files = _without_side_files(files)
     pictures = [path for path in files if not _is_video(path)]
-    if argument.is_dir() and pictures and len(pictures) < len(files):
+    if argument.is_dir() and len(pictures) < len(files) and any(path.suffix.lower() in _READABLE for path in pictures):
         logger.info("%s: taking its pictures only; to do its videos too, name them", argument)
         files = pictures
     if not files:
         raise CaffeCompatError(f"{argument}: found no pictures or videos")
     return [(path, root) for path in files]
+
+
+def _without_side_files(files: list[Path]) -> list[Path]:
+    """An unreadable picture stays, and so fails the job, unless a readable one has its name, as with RAW+JPEG."""
+    readable = {path.with_suffix("") for path in files if path.suffix.lower() in _READABLE}
+    others = (path for path in files if path.suffix.lower() not in _READABLE)
+    left_out = dict.fromkeys(
+        path for path in others if path.suffix.lower() in _PASSED_OVER or path.with_suffix("") in readable
+    )
+    if left_out:
+        logger.warning("left out, in a format that is not read: %s", listing(left_out))
+    return [path for path in files if path not in left_out]
 
 
 def _runs(files: list[tuple[Path, Path]]) -> list[list[tuple[Path, Path]]]:

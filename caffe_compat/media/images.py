@@ -2,50 +2,45 @@
 
 import io
 import os
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, explained, write_bytes
-from caffe_compat.media import MAX_PIXELS, Array, Labels, Map, Picture
+from caffe_compat.media import Array, Labels, Map, Picture
+from caffe_compat.media.depth import eight_bit
+from caffe_compat.media.image_files import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from caffe_compat.media.image_files import opened, undamaged, upright
 
 ImageLike = PathLike | Image.Image | Array
 
-_FORMATS = {
-    "JPEG": ".jpg .jpeg .jpe .jfif",
-    "PNG": ".png",
-    "PPM": ".ppm .pgm .pbm .pnm",
-    "BMP": ".bmp",
-    "GIF": ".gif",
-    "TIFF": ".tif .tiff",
-    "WEBP": ".webp",
-    "JPEG2000": ".jp2",
-    "AVIF": ".avif",
-}
-IMAGE_SUFFIXES = frozenset(" ".join(_FORMATS.values()).split())
 WRITABLE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm"})
-
-# Pillow's own guard starts at 89 megapixels, below what phones take. `_opened` enforces ours.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 def read_image(path: PathLike) -> Picture:
     """Any picture as a viewer shows it: upright, 8-bit RGB, with white behind what is transparent."""
-    with _opened(path) as image:
-        return _rgb(_upright(image))
+    with opened(path) as file:
+        return _rgb(file.decode())
 
 
 def decode_image(content: bytes, name: str, grey: bool = False) -> Picture:
     """`read_image` for a file's bytes; `name` is for messages. With `grey` the result is (H, W)."""
-    with _opened(name, content) as image:
-        return np.array(_upright(image).convert("L")) if grey else _rgb(_upright(image))
+    with opened(name, content) as file:
+        picture = _rgb(file.decode())
+    return np.asarray(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), np.uint8) if grey else picture
+
+
+def decode_like_caffe(content: bytes, name: str, color: bool | None) -> Picture:
+    """(H, W, C) in BGR order, as OpenCV gives it to Caffe's data layers. With `color` None, all the file's channels."""
+    flags = {True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[color]
+    with opened(name, content):  # refuses absurd sizes before OpenCV allocates them
+        picture = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    if picture is None or picture.dtype not in (np.uint8, np.uint16):  # damaged, or nothing that Caffe can read
+        return np.ascontiguousarray(np.atleast_3d(decode_image(content, name, color is False))[..., ::-1])
+    return np.atleast_3d(picture if picture.dtype == np.uint8 else (picture >> 8).astype(np.uint8))
 
 
 def as_picture(source: ImageLike) -> Picture:
@@ -53,49 +48,62 @@ def as_picture(source: ImageLike) -> Picture:
     if isinstance(source, str | os.PathLike):
         return read_image(source)
     if isinstance(source, Image.Image):
-        with _undamaged(getattr(source, "filename", "") or "the PIL image"):
-            source = _rgb(_upright(source.copy()))
+        with undamaged(getattr(source, "filename", "") or "the PIL image"):
+            source = _rgb(upright(source.copy()))
     array = np.asarray(source)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)):
         raise CaffeCompatError(f"expected a picture of shape (H, W), (H, W, 3) or (H, W, 4), not {array.shape}")
-    array = _eight_bit(array)
-    return np.ascontiguousarray(array) if array.shape[2:] == (3,) else _rgb(Image.fromarray(array))
+    if array.dtype.kind in "fb" and array.min() >= 0 and array.max() <= 1:
+        array = to_bytes(array.astype(np.float32))
+    if array.dtype.kind != "u" or array.itemsize > 2:
+        raise CaffeCompatError(
+            f"expected a picture of uint8, uint16, or float in [0, 1], not {array.dtype}"
+            + (f" from {array.min():g} to {array.max():g}" if array.dtype.kind in "fiu" else "")
+        )
+    return _rgb(np.atleast_3d(array))
+
+
+def read_colors(path: PathLike) -> Array:
+    """float32 (H, W, 1) or (H, W, 3) at the file's full depth, without alpha. Whole numbers are scaled to [0, 1]."""
+    with opened(path) as file:
+        image = file.decode()
+        return _fractions(np.asarray(image.convert("RGB")) if isinstance(image, Image.Image) else image)
 
 
 def read_map(path: PathLike) -> Map:
     """A grey picture as values in [0, 1], at its full depth, or a .npy file of shape (H, W) as it is."""
     if Path(path).suffix.lower() == ".npy":
         return _read_npy(path).astype(np.float32)
-    with _opened(path) as image:
-        image = _upright(image)
-        if image.mode == "F":
-            return np.array(image)
-        if image.mode.startswith("I"):
-            return np.asarray(image, np.float32) / np.float32(65535)
-        return np.asarray(image.convert("L"), np.float32) / np.float32(255)
+    with opened(path) as file:
+        image = file.decode()
+        values = _fractions(np.atleast_3d(image.convert("L") if isinstance(image, Image.Image) else image))
+    is_grey = values.shape[2] == 1 or (values == values[..., :1]).all()
+    return np.ascontiguousarray(values[..., 0] if is_grey else cv2.cvtColor(values, cv2.COLOR_RGB2GRAY), np.float32)
 
 
 def read_labels(path: PathLike) -> Labels:
     """A label map: grey values or palette indices as they are, and true colours packed as 0xRRGGBB."""
     if Path(path).suffix.lower() == ".npy":
         return _read_npy(path).astype(np.int32)
-    with _opened(path) as image:
-        image = _upright(image)
-        if image.mode in ("LA", "PA"):
-            image = image.getchannel(0)
-        if len(image.getbands()) == 1:
-            return np.asarray(image).astype(np.int32)
-        red, green, blue = np.asarray(image.convert("RGB"), np.int32).transpose(2, 0, 1)
-    labels: Labels = red.copy() if (red == green).all() and (red == blue).all() else red << 16 | green << 8 | blue
-    return labels
+    with opened(path) as file:
+        image = file.decode()
+        if isinstance(image, Image.Image) and len(image.getbands()) > 2:
+            image = image.convert("RGB")
+        samples = _without_alpha(np.atleast_3d(image))
+    if file.maxval:
+        samples = np.rint(samples * (file.maxval / np.iinfo(samples.dtype).max))
+    if (samples == samples[..., :1]).all() or samples.shape[2] == 1:
+        return samples[..., 0].astype(np.int32)
+    red, green, blue = eight_bit(samples).astype(np.int32).transpose(2, 0, 1)
+    return np.asarray(red << 16 | green << 8 | blue, np.int32)
 
 
 def image_size(path: PathLike) -> tuple[int, int]:
     """Height and width as stored, from the header alone."""
-    with _opened(path) as image:
-        return image.height, image.width
+    with opened(path) as file:
+        return file.height, file.width
 
 
 def to_bytes(values: Array) -> Picture:
@@ -141,62 +149,33 @@ def resize(array: Array, height: int, width: int) -> Array:
     return cv2.resize(array, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
 
 
-@contextmanager
-def _undamaged(name: PathLike) -> Iterator[None]:
-    try:
-        yield
-    except CaffeCompatError:
-        raise
-    except UnidentifiedImageError as error:
-        raise CaffeCompatError(f"{name}: not a picture in a known format ({', '.join(_FORMATS)})") from error
-    except Image.DecompressionBombError as error:
-        raise CaffeCompatError(f"{name}: the picture is over the limit of {MAX_PIXELS:,} pixels") from error
-    except Exception as error:  # Pillow's decoders answer damage with a dozen types, from SyntaxError to KeyError
-        raise CaffeCompatError(f"{name}: damaged picture: {error}") from error
-
-
-@contextmanager
-def _opened(path: PathLike, content: bytes | None = None) -> Iterator[Image.Image]:
-    with explained("read", path):
-        file = Path(path).open("rb") if content is None else io.BytesIO(content)  # noqa: SIM115
-    # Naming the formats keeps out those, such as EPS, for which Pillow starts another program.
-    with file, _undamaged(path):
-        image = Image.open(file, formats=list(_FORMATS))
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        yield image
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    image.load()
-    with suppress(SyntaxError, ValueError, TypeError, KeyError, struct.error):  # viewers pass over broken EXIF too
-        ImageOps.exif_transpose(image, in_place=True)
-    return image
-
-
-def _rgb(image: Image.Image) -> Picture:
-    if image.mode[0] in "IF":  # Pillow's own conversion clips deep pictures at 255 instead of scaling them
-        deep = np.asarray(image)
-        if image.mode == "F":
-            deep = np.nan_to_num(deep)
-            deep = np.clip(deep / next((top for top in (1, 255) if deep.max() <= top), 65535), 0, 1)
-        image = Image.fromarray(_eight_bit(deep if image.mode == "F" else deep.clip(0, 65535).astype(np.uint16)))
+def _rgb(image: Image.Image | Array) -> Picture:
+    if not isinstance(image, Image.Image):
+        colors = eight_bit(_without_alpha(image))
+        if image.shape[2] == 3:
+            return np.ascontiguousarray(colors)
+        if image.shape[2] > 1:  # alpha has a range of its own
+            colors = np.dstack([colors, eight_bit(image[..., -1])])
+        image = Image.fromarray(colors[..., 0] if colors.shape[2] == 1 else colors)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _eight_bit(array: Array) -> Picture:
-    if array.dtype == np.uint8:
-        return array
-    if array.dtype.kind == "u" and array.itemsize == 2:
-        return (array >> 8).astype(np.uint8)
-    if array.dtype.kind in "fb" and array.min() >= 0 and array.max() <= 1:
-        return to_bytes(array.astype(np.float32))
-    raise CaffeCompatError(
-        f"expected a picture of uint8, uint16, or float in [0, 1], not {array.dtype}"
-        + (f" from {array.min():g} to {array.max():g}" if array.dtype.kind in "fiu" else "")
-    )
+def _without_alpha(samples: Array) -> Array:
+    return samples[..., : 3 if samples.shape[2] > 2 else 1]
+
+
+def _fractions(samples: Array) -> Array:
+    """Values are measurements here, so a dim 16-bit file stays dim. Only other integer types have no set white."""
+    samples = _without_alpha(samples)
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32)
+    if samples.dtype.kind == "u" and samples.itemsize <= 2:
+        white = np.iinfo(samples.dtype).max
+    else:
+        white = next((white for white in (255, 65535) if samples.max() <= white), np.iinfo(samples.dtype).max)
+    return samples.astype(np.float32) / np.float32(white)
 
 
 def _read_npy(path: PathLike) -> Array:

@@ -54,10 +54,12 @@ def datum_to_array(datum: Message) -> Array:
 
 
 def load_image(filename: PathLike, color: bool = True) -> NDArray[np.float32]:
-    """RGB, or with `color=False` one channel, from 0 to 1."""
-    from caffe_compat.media.images import read_image
+    """RGB, or with `color=False` one channel, from 0 to 1. As in pycaffe, alpha is dropped."""
+    from caffe_compat.media.images import read_colors
 
-    picture = read_image(filename).astype(np.float32) / np.float32(255)
+    picture = read_colors(filename)
+    if picture.shape[2] == 1:
+        return picture.repeat(3, 2) if color else picture
     return picture if color else (picture @ _LUMINANCE)[..., None]
 
 

@@ -7,6 +7,7 @@ import h5py
 import lmdb
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.io import savemat
 
 from caffe_compat import CaffeCompatError
@@ -124,6 +125,37 @@ def test_lmdb_with_a_mean_file(feed_of, tmp_path, fields):
         feed.close()
         np.testing.assert_array_equal(batch["data"], PICTURES - mean)
         assert batch["label"].tolist() == list(range(5))
+
+
+@pytest.mark.parametrize("layer", ["ImageData", "Data"])
+@pytest.mark.parametrize("name", ["deep.png", "ten_bits.png", "labels.pgm", "alpha.png"])
+def test_pictures_are_decoded_as_in_caffe(feed_of, tmp_path, layer, name):
+    """Real Caffe keeps the high byte of 16 bits, ignores a PGM's maxval, and drops alpha."""
+    path, expected = tmp_path / name, PICTURES[0, 0] % (4 if name == "ten_bits.png" else 12)
+    if name == "labels.pgm":
+        path.write_bytes(b"P5 8 6 11\n" + expected.tobytes())
+    else:
+        stored = (
+            np.dstack([expected, PICTURES[1, 0]]) if name == "alpha.png" else expected.astype(np.uint16) * 256 + 200
+        )
+        Image.fromarray(stored).save(path)
+    (tmp_path / "one.txt").write_text(f"{name} 0")
+    write_lmdb(tmp_path / "db", [{"encoded": True, "data": path.read_bytes()}])
+    settings = {
+        "ImageData": 'image_data_param { source: "one.txt" is_color: false }',
+        "Data": 'data_param { source: "db" batch_size: 1 } transform_param { force_gray: true }',
+    }
+    np.testing.assert_array_equal(next(feed_of(layer, settings[layer]))["data"][0], expected[None])
+
+
+def test_an_encoded_datum_keeps_its_four_channels_as_in_caffe(feed_of, tmp_path):
+    picture = np.concatenate([PICTURES[0], PICTURES[1, :1]])
+    write_lmdb(
+        tmp_path / "db", [{"encoded": True, "data": cv2.imencode(".png", picture.transpose(1, 2, 0))[1].tobytes()}]
+    )
+    np.testing.assert_array_equal(
+        next(feed_of("Data", 'data_param { source: "db" batch_size: 1 }'))["data"][0], picture
+    )
 
 
 def test_bad_databases(feed_of, tmp_path):
