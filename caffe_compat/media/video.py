@@ -14,27 +14,10 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, atomic_path
 from caffe_compat.media import Array, Picture
 from caffe_compat.media.images import resize
+from caffe_compat.media.truncation import TruncationCheck
 
-VIDEO_SUFFIXES = frozenset(
-    [
-        ".mp4",
-        ".m4v",
-        ".mov",
-        ".mkv",
-        ".webm",
-        ".avi",
-        ".mpg",
-        ".mpeg",
-        ".ts",
-        ".mts",
-        ".m2ts",
-        ".wmv",
-        ".flv",
-        ".ogv",
-        ".3gp",
-        ".y4m",
-    ]
-)
+_SUFFIXES = ".mp4 .m4v .mov .3gp .3g2 .f4v .mkv .webm .avi .mpg .mpeg .vob .ts .mts .m2ts .m2t .wmv .asf .flv .ogv .y4m"
+VIDEO_SUFFIXES = frozenset(_SUFFIXES.split())
 _H264 = ("libx264", {"crf": "18", "preset": "veryfast"})
 ENCODERS = {
     **dict.fromkeys((".mp4", ".m4v", ".mov", ".mkv", ".avi"), _H264),
@@ -74,11 +57,9 @@ class Video:
 
     def __iter__(self) -> Iterator[VideoFrame]:
         usual = 1 / self.timing.rate
-        start, last, count = Fraction(0), None, 0
+        start, last = Fraction(0), None
         with self._stream() as stream:
-            stream.codec_context.thread_type = "AUTO"
-            for frame in stream.container.decode(stream):
-                count += 1
+            for frame in _decoded(self.path, stream):
                 image = _as_shown(frame, stream.sample_aspect_ratio)
                 duration = self._steadied(frame.duration * stream.time_base) or usual
                 if last is None:
@@ -91,23 +72,10 @@ class Video:
                 yield last
             if last is None:
                 raise CaffeCompatError(f"{self.path}: this video has no frame that can be decoded")
-            self._check_whole(stream, count, max(start, Fraction(0)) + last.time + last.duration)
 
     def _steadied(self, seconds: Fraction) -> Fraction:
         on_the_beat = round(seconds * self.timing.rate) / self.timing.rate
         return on_the_beat if self._rounded and abs(seconds - on_the_beat) < _MILLISECOND else seconds
-
-    def _check_whole(self, stream: Any, count: int, end: Fraction) -> None:
-        """FFmpeg reads a cut file to its last frame without complaint. Edit lists make a count alone unreliable."""
-        container = stream.container
-        if count < stream.frames and stream.duration:
-            claimed, slack = stream.duration * stream.time_base, 2 / self.timing.rate
-        elif "matroska" in container.format.name and len(container.streams) == 1 and container.duration:
-            claimed, slack = Fraction(container.duration, 1_000_000), max(Fraction(1), end / 10)
-        else:
-            return
-        if end < claimed - slack:
-            raise CaffeCompatError(f"{self.path}: cut short: it ends at {float(end):.1f} s of {float(claimed):.1f} s")
 
     @contextmanager
     def _stream(self) -> Iterator[Any]:
@@ -124,6 +92,19 @@ class Video:
                 yield stream
         except av.FFmpegError as error:
             raise CaffeCompatError(f"{self.path}: cannot read this video: {error.strerror}") from error
+
+
+def _decoded(path: Path, stream: Any) -> Iterator[Any]:
+    """The stream's frames, and then an error if the file is cut short."""
+    stream.codec_context.thread_type = "AUTO"
+    check, count = TruncationCheck(path, stream), 0
+    for packet in stream.container.demux():
+        frames = packet.decode() if packet.stream.index == stream.index else []
+        check.add(packet, frames)
+        count += len(frames)
+        yield from frames
+    if count and check.is_cut():
+        raise CaffeCompatError(f"{path}: cut short: the file breaks off after {count:,} frames")
 
 
 def _as_shown(frame: Any, pixel_aspect: Fraction | None) -> Picture:
