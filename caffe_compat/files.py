@@ -3,13 +3,18 @@
 import os
 import re
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.errors import CaffeCompatError, listing
 
 PathLike = str | os.PathLike[str]
+
+# In nanoseconds: any multiple of 100, which is the finest step that Windows stores, within a hundredth of a second.
+_STAMP, _STAMP_PERIOD = 4_173_700, 10_000_000
+_FILE_SUFFIX = re.compile(r"\.(?!v\d+$)([a-z][a-z0-9]{0,3}|3gp|7z|prototxt|caffemodel|safetensors|jsonl|pickle)", re.I)
 
 
 @contextmanager
@@ -46,10 +51,35 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
+            _mark_as_ours(draft, path)
             draft.replace(path)
         finally:
             with suppress(OSError):
                 draft.unlink()
+
+
+def _mark_as_ours(draft: Path, path: Path) -> None:
+    """Set the last digits of the modification time to a known value, which any later edit changes.
+
+    That suits every format and adds nothing to the folder. A disk with coarse times gets a hidden receipt instead.
+    """
+    status = draft.stat()
+    with suppress(OSError):
+        os.utime(draft, ns=(status.st_atime_ns, _stamped_time(status)))
+    if (status := draft.stat()).st_mtime_ns != _stamped_time(status):
+        receipt = _receipt(path, status)
+        receipt.parent.mkdir(exist_ok=True)
+        receipt.touch()
+
+
+def _stamped_time(status: os.stat_result) -> int:
+    return status.st_mtime_ns - status.st_mtime_ns % _STAMP_PERIOD + _STAMP
+
+
+def _receipt(path: Path, status: os.stat_result) -> Path:
+    return (
+        path.with_name(".caffe-compat") / f"{zlib.crc32(os.fsencode(path.name))}-{status.st_size}-{status.st_mtime_ns}"
+    )
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:
@@ -71,6 +101,37 @@ def refuse_overwriting(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) 
     existing = identities(outputs)
     for clash in existing.keys() & identities(inputs).keys() if existing else ():
         raise CaffeCompatError(f"{existing[clash]}: this output would overwrite an input; choose another place")
+
+
+def refuse_replacing(outputs: Iterable[PathLike]) -> None:
+    """Stop if any output would replace a file that we did not write, or that has been changed since."""
+    found = ((path, path.stat()) for path in map(Path, outputs) if os.path.isfile(path))  # noqa: PTH113 (never raises)
+    theirs = [
+        path
+        for path, status in found
+        if status.st_size and status.st_mtime_ns != _stamped_time(status) and not _receipt(path, status).exists()
+    ]
+    if theirs:
+        raise CaffeCompatError(
+            f"{listing(theirs, 3)}: would be overwritten, and is not known as an earlier output; "
+            "choose another place, or remove what is there"
+        )
+
+
+def check_output_folder(path: PathLike) -> None:
+    """Stop if `path` is a file, or a new name that was probably meant as one. A final slash says that it was not."""
+    folder = Path(path)
+    if os.fspath(path) == "-":
+        raise CaffeCompatError("-: cannot write to standard output; name a file or folder")
+    with explained("write", path):
+        if folder.is_dir():
+            return
+        if folder.exists():
+            raise CaffeCompatError(f"{path}: this is a file, but the output must be a folder")
+    if _FILE_SUFFIX.fullmatch(folder.suffix) and not os.fspath(path).endswith(("/", os.sep)):
+        raise CaffeCompatError(
+            f"{path}: cannot write a {folder.suffix} file here; if you mean a folder of that name, make it first"
+        )
 
 
 def natural_key(path: PathLike) -> list[tuple[str, int]]:

@@ -29,8 +29,10 @@ def command(
     plugins: options.Plugins = None,
 ) -> None:
     """Draw a network's graph, with each layer's settings and shape."""
+    from caffe_compat.files import refuse_replacing
     from caffe_compat.models import ModelSource
     from caffe_compat.pycaffe.draw import draw_model
 
     source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins)
+    refuse_replacing([output])
     draw_model(source, output, phase, direction, shapes or ())

@@ -7,7 +7,7 @@ import typer
 
 
 def command(
-    output: Annotated[Path, typer.Option("-o", "--output", help="A new folder for the scenes.")],
+    output: Annotated[str, typer.Option("-o", "--output", help="A new folder for the scenes.")],
     photos: Annotated[
         list[Path] | None,
         typer.Option(help="A folder of photographs, a data set or a list file; may be repeated. Default: patterns."),
@@ -34,10 +34,12 @@ def command(
 
     from caffe_compat.data.synthetic.photos import find_photos
     from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
+    from caffe_compat.files import check_output_folder
 
+    check_output_folder(output)
     library = [find_photos(source) for source in photos or ()]
     synthesizer = Synthesizer(library, (height, width), motion, not clean, seed, previous)
-    with closing(write_scenes(synthesizer, output, count, f".{frame_format}", jobs)) as written:
+    with closing(write_scenes(synthesizer, Path(output), count, f".{frame_format}", jobs)) as written:
         for _ in track(written, "Scenes", count, console=Console(stderr=True), transient=True):
             pass
     logging.getLogger(__name__).info("wrote %d scenes to %s", count, output)

@@ -5,7 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError, listing
-from caffe_compat.files import PathLike, refuse_overwriting
+from caffe_compat.files import PathLike, check_output_folder, refuse_overwriting, refuse_replacing, visible_files
 from caffe_compat.inference.clips import VIDEO_FRAME_NUMBER, Clip, find_clips
 from caffe_compat.media.images import IMAGE_SUFFIXES
 from caffe_compat.media.video import DEFAULT_RATE, ENCODERS, VIDEO_SUFFIXES
@@ -32,8 +32,8 @@ class Job:
     ) -> None:
         self.output, self.resume = Path(output), resume
         self.is_one_file = self.output.suffix.lower() in _FILE_SUFFIXES and not self.output.is_dir()
-        if not self.is_one_file and self.output.exists() and not self.output.is_dir():
-            raise CaffeCompatError(f"{self.output}: this is a file, but the output must be a folder")
+        if not self.is_one_file:
+            check_output_folder(output)
         self.suffix = self._suffix([*suffixes, *ENCODERS], format)
         self.is_video = self.suffix in ENCODERS
         self.clips = find_clips(inputs, None if self.is_one_file else self.output)
@@ -54,17 +54,25 @@ class Job:
         return [self.target(name) for name in names]
 
     def check(self, takes_pairs: bool, also_read: Iterable[Path] = ()) -> None:
-        """Refuse if results would overwrite inputs or each other. Two frames may give one file if it `takes_pairs`."""
+        """Refuse if results would overwrite inputs, the user's other files or each other.
+
+        Two frames may give one file if the task `takes_pairs`.
+        """
         first = self.clips[0]
         several = not self.is_video and (first.is_video or len(first.files) > (2 if takes_pairs else 1))
         if self.is_one_file and (several or len(self.clips) > 1):
             raise CaffeCompatError(f"{self.output}: there are several results, so the output must be a folder")
         inputs = [*self.inputs, *also_read]
         refuse_overwriting(self._targets(inputs), inputs)
+        if not self.resume:
+            folders = {self.target(clip.names[0]).parent for clip in self.clips if clip.is_video}
+            present = [path for folder in folders if folder.is_dir() for path in visible_files(folder, [self.suffix])]
+            refuse_replacing(dict.fromkeys(self._targets(present)))
 
     def check_extra(self, extra: Path, also_read: Iterable[Path] = ()) -> None:
-        """Refuse a further output that is an input or one of the results."""
+        """Refuse a further output that is an input, another of the user's files or one of the results."""
         refuse_overwriting([extra], [*self.inputs, *also_read])
+        refuse_replacing([extra])
         if str(extra.resolve()).casefold() in (str(each.resolve()).casefold() for each in self._targets([extra])):
             raise CaffeCompatError(f"{extra}: one of the results goes there; choose another name")
 

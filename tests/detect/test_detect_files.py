@@ -4,6 +4,7 @@ import errno
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -181,3 +182,67 @@ def test_a_shells_order_is_mended_and_the_users_own_is_kept(photos, tmp_path):
     assert order("f10", "f2", "f1") == ["f10", "f2", "f1"]
     assert order("f10", "f2") == ["f10", "f2"]
     assert order("f1", "f1") == ["f1", "f1-2"]
+
+
+@pytest.mark.parametrize("output", ["photos", "other", "other/a.png"])
+def test_the_users_other_files_are_never_replaced(detect, photos, output):
+    photos("photos/a.jpg", "photos/a.png", "other/a.png")
+    before = [Path(name).read_bytes() for name in ("photos/a.png", "other/a.png")]
+    result = detect("photos/a.jpg", "-o", output)
+    assert result.status == 1 and "a.png: would be overwritten" in result.err
+    assert [Path(name).read_bytes() for name in ("photos/a.png", "other/a.png")] == before
+
+
+def test_nor_by_a_videos_frames_flow_or_a_drawing(cli, detect, photos, frames):
+    photos("out/clip_000002.png", "frames/frame1.flo", "clip.mkv")
+    assert detect(frames, "-o", "clip.mp4").status == 0
+    for result in (
+        detect("clip.mp4", "-o", "out"),
+        detect(frames, "-o", "clip.mkv"),
+        cli("flow", frames, "-o", frames),
+        cli("draw", "-o", "out/clip_000002.png"),
+    ):
+        assert result.status == 1 and "would be overwritten" in result.err
+
+
+@pytest.mark.parametrize("fine_times", [True, False])
+@pytest.mark.parametrize("format", ["png", "npy", "mp4"])
+def test_earlier_outputs_are_replaced_until_the_user_edits_them(detect, photos, monkeypatch, format, fine_times):
+    photos("in/in.jpg")
+    if not fine_times:
+        monkeypatch.setattr("os.utime", Mock(side_effect=PermissionError))
+    arguments, output = ("in/in.jpg", "-o", "in", "--format", format), Path(f"in/in.{format}")
+    assert detect(*arguments).status == 0
+    first = output.read_bytes()
+    assert detect(*arguments, "--invert").status == 0 and output.read_bytes() != first
+    output.write_bytes(b"retouched")
+    assert detect(*arguments).status == 1 and output.read_bytes() == b"retouched"
+
+
+@pytest.mark.parametrize("output", ["plot.pdf", "a.SVG", "a.json", "a.pgn", "a.caffemodel", "-"])
+@pytest.mark.parametrize(
+    "command", ["detect in", "segment in --model edges", "flow in", "synthesize -n 1", "draw", "export"]
+)
+def test_a_files_name_never_becomes_a_folder(cli, photos, tmp_path, monkeypatch, command, output):
+    if (command, output) in (("draw", "plot.pdf"), ("draw", "a.SVG"), ("export", "a.caffemodel")):
+        output = "a.txt"
+    photos("in/a.png", "in/b.png")
+    monkeypatch.chdir(tmp_path)
+    assert cli(*command.split(), "-o", output).status == 1 and not Path(output).exists()
+
+
+@pytest.mark.parametrize("output", ["maps_0.5", "maps.v2", "maps.edges", "made.pdf"])
+def test_a_folders_name_may_have_a_dot(detect, photos, output):
+    photos("a.png")
+    Path("made.pdf").mkdir()
+    assert detect("a.png", "-o", output).status == 0 and Path(output, "a.png").is_file()
+
+
+def test_pictures_of_unreadable_kinds_are_named(detect, photos, written, tmp_path):
+    photos("in/a.jpg", "in/a.CR2", "in/logo.svg")
+    result = detect("in", "-o", "out")
+    assert result.status == 0 and "a.CR2" in result.err and "logo.svg" in result.err
+    photos("in/b.exr", "in/c.DNG")
+    result = detect("in", "-o", "out")
+    assert result.status == 1 and "b.exr: cannot read" in result.err and "c.DNG: cannot read" in result.err
+    assert written(tmp_path / "out") == ["a.png"]
