@@ -27,7 +27,7 @@ def eight_bit(samples: Array) -> Picture:
         bits = min(
             next((bits for bits in _USUAL_BITS if bits >= needed), needed), np.iinfo(samples.dtype).max.bit_length()
         )
-        return (samples.clip(0, 2**bits - 1) >> max(bits - 8, 0)).astype(np.uint8)
+        return np.asarray(samples.clip(0, 2**bits - 1) >> max(bits - 8, 0), np.uint8)
     whites = (2**bits - 1 for bits in _USUAL_BITS)
     return _scaled(samples, 0, next((white for white in whites if _DIMMEST <= high / white <= 1 + _OVERSHOOT), high))
 

@@ -40,7 +40,7 @@ def decode_like_caffe(content: bytes, name: str, color: bool | None) -> Picture:
         picture = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     if picture is None or picture.dtype not in (np.uint8, np.uint16):  # damaged, or nothing that Caffe can read
         return np.ascontiguousarray(np.atleast_3d(decode_image(content, name, color is False))[..., ::-1])
-    return np.atleast_3d(picture if picture.dtype == np.uint8 else (picture >> 8).astype(np.uint8))
+    return np.atleast_3d(picture if picture.dtype == np.uint8 else np.right_shift(picture, 8).astype(np.uint8))
 
 
 def as_picture(source: ImageLike) -> Picture:
@@ -78,7 +78,7 @@ def read_map(path: PathLike) -> Map:
         return _read_npy(path).astype(np.float32)
     with opened(path) as file:
         image = file.decode()
-        values = _fractions(np.atleast_3d(image.convert("L") if isinstance(image, Image.Image) else image))
+        values = _fractions(np.asarray(image.convert("L"))[..., None] if isinstance(image, Image.Image) else image)
     is_grey = values.shape[2] == 1 or (values == values[..., :1]).all()
     return np.ascontiguousarray(values[..., 0] if is_grey else cv2.cvtColor(values, cv2.COLOR_RGB2GRAY), np.float32)
 
@@ -91,7 +91,7 @@ def read_labels(path: PathLike) -> Labels:
         image = file.decode()
         if isinstance(image, Image.Image) and len(image.getbands()) > 2:
             image = image.convert("RGB")
-        samples = _without_alpha(np.atleast_3d(image))
+        samples = _without_alpha(np.atleast_3d(np.asarray(image)))
     if file.maxval:
         samples = np.rint(samples * (file.maxval / np.iinfo(samples.dtype).max))
     if (samples == samples[..., :1]).all() or samples.shape[2] == 1:
