@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError, listing, suggest
@@ -57,6 +57,8 @@ class ModelSource:
         random_weights: bool = False,
     ) -> "ModelSource":
         """`model` is a prototxt, an ONNX file or a built-in name."""
+        if weights is not None and random_weights:
+            raise CaffeCompatError("give --weights or --random-weights, not both")
         path, built_in = Path(model), not Path(model).is_file()
         if built_in:
             known = built_in_models()
@@ -72,7 +74,7 @@ class ModelSource:
             None if weights is None else Path(weights),
             dialect,
             level,
-            tuple(stages or ()),
+            (stages,) if isinstance(stages, str) else tuple(stages or ()),
             tuple(map(Path, plugins or ())),
             partial,
             random_weights,
@@ -82,6 +84,11 @@ class ModelSource:
     @property
     def is_onnx(self) -> bool:
         return self.path.suffix.lower() == ".onnx"
+
+    def absolute(self) -> "ModelSource":
+        """The same files from any working folder."""
+        weights, plugins = self.weights and self.weights.absolute(), tuple(path.absolute() for path in self.plugins)
+        return replace(self, path=self.path.absolute(), weights=weights, plugins=plugins)
 
     def weights_file(self, download: bool = True) -> Path | None:
         """The weights to use, if any. Only a built-in model downloads, so no one's prototxt can make us connect."""

@@ -25,7 +25,7 @@ def command(
     from caffe_compat.models import ModelSource
 
     source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins, partial=partial)
-    if source.is_onnx and not shapes:
+    if source.is_onnx and not shapes and phase == "test":
         summary = summarise_exported(open_engine(source, device="cpu").signature)
     else:
         summary = summarise(source, phase, shapes or ())

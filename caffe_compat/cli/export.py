@@ -71,7 +71,7 @@ def command(
         | {"preprocess": preprocess, "mean": mean, "input-scale": input_scale, "channels": channels},
         graphs={"blob": blobs},
         weights={"layout": layout != "caffe"},
-        weighted={"widen": widen, "widen-from": widen_from},
+        weighted={"widen": widen, "widen-from": widen_from, "random-weights": random_weights},
     )
     if kind == "weights" and weights and not model:
         edits = (shapes, widen, widen_from, partial, random_weights, phase != "test", dialect, stages, level, plugins)

@@ -3,9 +3,12 @@
 import logging
 import signal
 import sys
+from copy import copy
 from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.terminal import plain
@@ -14,6 +17,8 @@ COMMANDS = (
     *("detect", "segment", "flow", "export", "check", "draw", "models"),
     *("train", "test", "time", "evaluate", "synthesize", "run"),
 )
+# Options whose value is a list parted by commas. Repeating one adds to the list.
+_COMMA_LISTS = ("--scales",)
 
 
 class _PlainFormatter(logging.Formatter):
@@ -21,7 +26,40 @@ class _PlainFormatter(logging.Formatter):
         return plain(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
-def _overview() -> None:
+class _StrictCommand(TyperCommand):
+    """Refuses two values for an option that takes one, where the parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        parser = self.make_parser(ctx)
+        singles = [each for each in self.params if isinstance(each, TyperOption) and not each.multiple]
+        for option in map(copy, singles):
+            option.multiple = True
+            option.add_to_parser(parser, ctx)
+        given = parser.parse_args(list(args))[0]
+        rest = super().parse_args(ctx, args)
+        for option in singles:
+            values = given.get(option.name or "") or ()
+            if values and option.opts[0] in _COMMA_LISTS:
+                ctx.params[option.name] = ",".join(values)
+            elif len(set(values)) > 1:
+                shown = [option.opts[0], *option.secondary_opts] if option.is_flag else values
+                ctx.fail(f"{option.opts[0]} takes one value, but was given {' and '.join(shown)}")
+        return rest
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"caffe-compat {version('caffe-compat')}")
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Run, edit, train and export Caffe networks on PyTorch, and find object and motion boundaries."""
 
 
@@ -37,7 +75,9 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     )
     for name in names:
         module = import_module(f"caffe_compat.cli.{name}")
-        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+        app.command(name, cls=_StrictCommand, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
+            module.command
+        )
     return app
 
 

@@ -33,7 +33,8 @@ def run(source, outputs=None):
 
 
 def test_the_key_is_the_content(tmp_path, folder, conversions, monkeypatch):
-    net, source = seeded(tmp_path, SMALL)
+    staged = 'layer { name: "extra" type: "ReLU" bottom: "a" top: "extra" include { stage: "other" } }'
+    net, source = seeded(tmp_path, SMALL + staged)
     run(source)
     moved = replace(source, weights=source.weights.rename(tmp_path / "elsewhere.caffemodel"))
     assert_same(run(moved), layer_by_layer(net, BLOBS))
