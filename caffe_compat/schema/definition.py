@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike
-from caffe_compat.schema.dialects import apply_dialect, decide_dialect
+from caffe_compat.schema.dialects import apply_dialect, decide_dialect, evident_fork
 from caffe_compat.schema.messages import Message, copied, pb
 from caffe_compat.schema.text import read_message
 from caffe_compat.schema.upgrade import upgrade_syntax
@@ -19,6 +19,8 @@ class Definition:
     origin: str = "network"
     dialect: str = "bvlc"
     dialect_reason: str = ""
+    # The fork that the files show, whichever dialect they are read in. The default preprocessing follows it.
+    written_for: str = ""
 
 
 def define(
@@ -31,8 +33,9 @@ def define(
         if not net.layer:
             raise CaffeCompatError("there are no layers in it")
         dialect, reason = decide_dialect(net, dialect, weight_types)
+        fork = evident_fork(net, weight_types)
         apply_dialect(net, dialect)
-    return Definition(net, str(origin), dialect, reason)
+    return Definition(net, str(origin), dialect, reason, fork[0] if fork else "")
 
 
 def read_definition(path: PathLike, dialect: str | None = None, weight_types: Collection[str] = ()) -> Definition:

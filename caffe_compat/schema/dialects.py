@@ -8,6 +8,7 @@ from caffe_compat.schema.geometry import Alignment, read_window
 from caffe_compat.schema.messages import Message, copied, describe, pb
 
 DIALECTS = ("bvlc", "hed", "segnet", "rcf")
+HED_FORKS = ("hed", "rcf")
 RCF_NEGATIVE_WEIGHT = 1.1
 _ENET_SETTINGS = (("phase", r"(\w+)"), ("p", r"(0?\.\d{1,12}|0)(?![\w.])"))
 
@@ -19,6 +20,17 @@ def decide_dialect(net: Message, asked: str | None, weight_types: Collection[str
             if name.lower() not in DIALECTS:
                 raise CaffeCompatError(f"no dialect {name!r}; there are {listing(DIALECTS)}.{suggest(name, DIALECTS)}")
             return name.lower(), reason
+    if fork := evident_fork(net, weight_types):
+        return fork
+    if not any(map(_is_bare_crop, net.layer)):
+        return "bvlc", "no layer has a second meaning in a fork"
+    if any(layer.type == "Crop" and layer.HasField("crop_param") for layer in net.layer):
+        return "bvlc", "a Crop has a crop_param, which the HED fork lacks"
+    return "bvlc", _why_aligning_is_moot(net)
+
+
+def evident_fork(net: Message, weight_types: Collection[str] = ()) -> tuple[str, str] | None:
+    """The fork that the layers themselves show, if any, and the reason for it."""
     types = {layer.type for layer in net.layer}
     for layer in net.layer:
         if _is_segnets(layer):
@@ -27,13 +39,9 @@ def decide_dialect(net: Message, asked: str | None, weight_types: Collection[str
         return "rcf", "AutoCrop stands beside ImageLabelmapData and SigmoidCrossEntropyLoss"
     if "ImageLabelmapData" in types or "ImageLabelmapData" in weight_types:
         return "hed", f"ImageLabelmapData occurs in the {'prototxt' if 'ImageLabelmapData' in types else 'weights'}"
-    if not any(map(_is_bare_crop, net.layer)):
-        return "bvlc", "no layer has a second meaning in a fork"
     if padded := _overpadded_before_bare_crop(net):
         return "hed", f"a Crop without offsets follows {describe(padded)}, which pads by more than its kernel"
-    if any(layer.type == "Crop" and layer.HasField("crop_param") for layer in net.layer):
-        return "bvlc", "a Crop has a crop_param, which the HED fork lacks"
-    return "bvlc", _why_aligning_is_moot(net)
+    return None
 
 
 def apply_dialect(net: Message, dialect: str) -> None:
@@ -41,9 +49,9 @@ def apply_dialect(net: Message, dialect: str) -> None:
     for layer in net.layer:
         if _is_pspnets(layer):
             layer.type = "PSPNetBN"
-        elif dialect in ("hed", "rcf") and _is_bare_crop(layer):
+        elif dialect in HED_FORKS and _is_bare_crop(layer):
             layer.type = "AutoCrop"
-        elif dialect in ("hed", "rcf") and layer.type == "SigmoidCrossEntropyLoss":
+        elif dialect in HED_FORKS and layer.type == "SigmoidCrossEntropyLoss":
             layer.type = "WeightedSigmoidCrossEntropyLoss"
             layer.ClearField("loss_param")  # it has no effect in either fork
             if dialect == "rcf":

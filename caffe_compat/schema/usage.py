@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from caffe_compat.errors import CaffeCompatError, suggest
 from caffe_compat.files import read_bytes
 from caffe_compat.schema.definition import Definition
+from caffe_compat.schema.dialects import HED_FORKS
 from caffe_compat.schema.messages import Message, copied, enum_name, pb
 
 HED_MEAN = (104.00699, 116.66877, 122.67892)
@@ -30,6 +31,8 @@ def default_output(definition: Definition, layers: Sequence[Message]) -> str:
 def stated_model_info(definition: Definition, inputs: Collection[str]) -> Message:
     """The prototxt's own ModelInfo, without the inputs that are not among those in use, such as other stages'."""
     info = copied(definition.proto.model_info)
+    if definition.written_for in HED_FORKS:
+        info.dialect = definition.written_for
     known = {top for layer in definition.proto.layer if not layer.bottom for top in layer.top}
     for each in list(info.input):
         each.name = each.name or next(iter(inputs), "")
@@ -48,9 +51,10 @@ def complete_model_info(
 
     `layers` are the active ones, and `inputs` has the declared shapes of the inputs in use, in order. For an input
     that `model_info` leaves out, see `guess_inputs`; its mean and scale are those of its data layer, or else HED's
-    mean in the `hed` and `rcf` dialects.
+    mean if the network was written for the `hed` or `rcf` fork or is read as one of theirs.
     """
     info = stated_model_info(definition, inputs)
+    is_heds = definition.dialect in HED_FORKS or info.dialect.lower() in HED_FORKS
     info.dialect, info.output = definition.dialect, default_output(definition, layers)
     makers = {top: layer for layer in layers if not layer.bottom for top in layer.top}
     described = {each.name: copied(each) for each in info.input}
@@ -58,7 +62,7 @@ def complete_model_info(
     for guess in guess_inputs(pictures, described.values()):
         described[guess.name] = guess
         if enum_name(guess, "role") in PICTURE_ROLES:
-            _adopt_transform(guess, makers[guess.name].transform_param, definition.dialect)
+            _adopt_transform(guess, makers[guess.name].transform_param, is_heds)
     del info.input[:]
     info.input.extend(described[name] for name in inputs if name in described)
     for each in info.input:
@@ -106,13 +110,13 @@ def _is_picture(name: str, maker: Message) -> bool:
     return bool(maker.type == "Input" or name == maker.top[0])
 
 
-def _adopt_transform(info: Message, transform: Message, dialect: str) -> None:
+def _adopt_transform(info: Message, transform: Message, is_heds: bool) -> None:
     info.mean.extend(transform.mean_value)
     if transform.mean_file:
         info.mean_file = transform.mean_file
     if transform.scale != 1:
         info.scale.append(transform.scale)
-    if not transform.ListFields() and dialect in ("hed", "rcf") and enum_name(info, "channels") == "BGR":
+    if not transform.ListFields() and is_heds and enum_name(info, "channels") == "BGR":
         info.mean.extend(HED_MEAN)
 
 
