@@ -1,6 +1,8 @@
 """Putting stored weights into a network, and taking them out."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import combinations, islice
 
 import numpy as np
 import torch
@@ -10,6 +12,10 @@ from caffe_compat.converters.stored import SHARED, Blob, Weights
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.layers.base import Layer, show_shape
 from caffe_compat.net import Net, Param
+from caffe_compat.schema.messages import copied
+from caffe_compat.schema.state import named_stages
+
+_MOST_STAGE_TRIALS = 40
 
 
 @dataclass
@@ -23,9 +29,16 @@ class Fit:
     mismatched: dict[str, str] = field(default_factory=dict)
     # The blobs that the file did not set.
     unset: list[Param] = field(default_factory=list)
+    # BatchNorm layers with statistics but a counter of 0.
+    uncounted: list[str] = field(default_factory=list)
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.mismatched or self.missing or self.left_over)
 
     @property
     def problems(self) -> list[str]:
+        """What the user must be told."""
         found = []
         if self.mismatched:
             shapes = (f"{name!r} ({how})" for name, how in self.mismatched.items())
@@ -34,6 +47,11 @@ class Fit:
             found.append(f"no weights for layer {listing(map(repr, self.missing))}")
         if self.left_over:
             found.append(f"weights left over for layer {listing(map(repr, self.left_over))}")
+        if self.uncounted:
+            found.append(
+                f"BatchNorm {listing(map(repr, self.uncounted), 3)} has statistics but a counter of 0, so they are "
+                "ignored, as in BVLC Caffe. If the weights are from NVCaffe, set each such layer's third blob to 1"
+            )
         return found
 
     def __str__(self) -> str:
@@ -66,6 +84,16 @@ def apply_weights(net: Net, weights: Weights, partial: bool = False, widen: bool
     weights = adapted(weights, net)
     if widen:
         weights = widened(weights, net, None if widen is True else widen)
+    fit, copies = _matched(net, weights)
+    if not partial and (error := misfit(net, weights, fit)):
+        raise error
+    for tensor, blob in copies.items():
+        tensor.detach().copy_(torch.from_numpy(blob.copy()).reshape(tensor.shape))
+    return fit
+
+
+def _matched(net: Net, weights: Weights) -> tuple[Fit, dict[torch.Tensor, Blob]]:
+    """How the weights fit, and the stored values for each of the network's blobs that has any."""
     layers = weighted_layers(net)
     fit, copies = Fit(), dict[torch.Tensor, Blob]()
     for key, layer in layers.items():
@@ -78,6 +106,8 @@ def apply_weights(net: Net, weights: Weights, partial: bool = False, widen: bool
             if not all(np.isfinite(blob).all() for blob in stored):
                 raise CaffeCompatError(f"{weights.origin}: layer {key!r} has NaN or infinite weights")
             fit.loaded.append(key)
+            if _lacks_counter(layer, stored):
+                fit.uncounted.append(key)
             copies |= {tensor: blob for tensor, _, blob in given}
         else:
             theirs, ours = (" and ".join(show_shape(blob.shape) for blob in blobs) for blobs in (stored, layer.blobs))
@@ -88,22 +118,46 @@ def apply_weights(net: Net, weights: Weights, partial: bool = False, widen: bool
     elsewhere = {spec.name for spec in net.definition.proto.layer} - {step.layer.spec.name for step in net.steps}
     fit.left_over = [key for key in weights.blobs if key not in layers and key not in elsewhere]
     fit.unset = [param for param in net.params if param.tensor not in copies]
-    if not partial and (error := misfit(net, weights, fit)):
-        raise error
-    for tensor, blob in copies.items():
-        tensor.detach().copy_(torch.from_numpy(blob.copy()).reshape(tensor.shape))
-    return fit
+    return fit, copies
+
+
+def _lacks_counter(layer: Layer, stored: list[Blob]) -> bool:
+    """BVLC Caffe writes a BatchNorm's counter as 0 only beside sums of 0. NVCaffe never reads the counter."""
+    return layer.spec.type == "BatchNorm" and any(blob.any() for blob in stored[:2]) and not stored[-1].any()
 
 
 def misfit(net: Net, weights: Weights, fit: Fit) -> CaffeCompatError | None:
     """The error for weights that do not cover the network exactly."""
-    if not fit.problems:
+    if fit.is_exact:
         return None
     hint = suggest(fit.missing[0], fit.left_over) if fit.missing else ""
+    if choices := _fitting_stages(net, weights):
+        options = (" ".join(f"--stage {name}" for name in stages) or "no --stage" for stages in choices)
+        hint, advice = "", f"They fit with {' or with '.join(options)}: give the stages that they were trained with"
+    elif fit.loaded:
+        advice = "To load what fits and leave the rest untrained, use --partial (partial=True)"
+    else:
+        advice = "No layer fits: name the prototxt that they belong to with --model"
     return CaffeCompatError(
-        f"{weights.origin} does not fit {net.definition.origin}: {'; '.join(fit.problems)}.{hint} "
-        "To load what fits, use --partial (partial=True)"
+        f"{weights.origin} does not fit {net.definition.origin}: {'; '.join(fit.problems)}.{hint} {advice}"
     )
+
+
+def _fitting_stages(net: Net, weights: Weights) -> list[list[str]]:
+    """The choices of stages nearest to the network's own with which the weights cover it exactly."""
+    known, proto = named_stages(net.definition.proto), copied(net.definition.proto)
+    for count in range(1, min(len(known), 3) + 1):
+        found = []
+        for switched in islice(combinations(known, count), _MOST_STAGE_TRIALS):
+            proto.state.CopyFrom(net.state)
+            proto.state.stage[:] = stages = sorted(set(net.state.stage).symmetric_difference(switched))
+            with suppress(CaffeCompatError):  # not all stages go together
+                other = Net(replace(net.definition, proto=proto), None, fill=False)
+                if _matched(other, weights)[0].is_exact:
+                    found.append(stages)
+        if found:
+            return found
+    return []
 
 
 def is_spelt_out(layer: Layer) -> bool:

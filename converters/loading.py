@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from caffe_compat.converters.fitting import Fit, apply_weights, is_spelt_out
+from caffe_compat.converters.fitting import Fit, apply_weights, is_spelt_out, misfit
 from caffe_compat.converters.formats import read_weights
 from caffe_compat.converters.plugins import load_plugins
 from caffe_compat.converters.sizing import sized_for
@@ -52,7 +52,22 @@ def read_source(source: ModelSource, download: bool = True) -> tuple[Definition,
     path = source.weights_file(download)
     weights = None if path is None else read_weights(path)
     load_plugins(source.plugins)
-    return read_definition(source.path, source.dialect, weights.types.values() if weights else ()), weights
+    definition = read_definition(source.path, source.dialect, weights.types.values() if weights else ())
+    if weights and source.built_in and not source.partial:
+        _refuse_foreign_weights(definition, weights)
+    return definition, weights
+
+
+def _refuse_foreign_weights(definition: Definition, weights: Weights) -> None:
+    """A built-in model may be there only as the default, and some commands never fit the weights to it."""
+    names = {layer.name for layer in definition.proto.layer}
+    # A state dict of ours has numbers for names.
+    foreign = [key for key in weights.blobs if key.partition("#")[0] not in names and not key.startswith("layers.")]
+    if 2 * len(foreign) > len(weights.blobs):
+        raise CaffeCompatError(
+            f"{weights.origin}: the built-in network {definition.proto.name!r} has no layer "
+            f"{listing(map(repr, foreign), 3)}. Name the prototxt that these weights belong to with --model"
+        )
 
 
 def build_net(
@@ -69,6 +84,8 @@ def initialise(
 ) -> Fit | None:
     """Set every blob of an unfilled network: from `weights`, and where that is allowed from its filler."""
     if weights is None:
+        if widen:
+            raise CaffeCompatError(f"{source.path}: there are no weights to widen; give them with --weights")
         if source.random_weights:
             net.randomize(0)
         elif needs_weights and not all(is_spelt_out(param.layer) for param in net.params):
@@ -77,6 +94,8 @@ def initialise(
             net.fill()
         return None
     fit = apply_weights(net, weights, source.partial, widen)
+    if not fit.loaded and not fit.mismatched and (error := misfit(net, weights, fit)):
+        raise error
     net.fill(fit.unset, seed=0)
     if fit.problems:
         logger.warning("%s: %s", weights.origin, fit)
@@ -103,10 +122,13 @@ def shaped_net(
             raise CaffeCompatError(f"--shape {text}: expected positive sizes such as 321x481 or data=1x3x321x481")
         dims = list(map(int, re.findall("[0-9]+", numbers)))
         if not name and len(dims) == 2:
-            size = dims
+            earlier, size = size or dims, dims
         else:
             layers = active_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
-            whole[name or next((top for layer in layers if not layer.bottom for top in layer.top), "")] = dims
+            name = name or next((top for layer in layers if not layer.bottom for top in layer.top), "")
+            earlier = list(whole.setdefault(name, dims))
+        if earlier != dims:
+            raise CaffeCompatError(f"--shape {text}: an earlier --shape gives {'x'.join(map(str, earlier))} instead")
     net = _unfilled(definition, source, phase, whole, weights)
     if size:
         sized = {name: [*shape[:2], *size] for name, shape in net.inputs.items() if len(shape) == 4}
