@@ -1,14 +1,23 @@
-"""Spreading work that releases the GIL over all cores."""
+"""Spreading work that releases the GIL over all cores, and carrying on without those threads after a fork."""
 
+import ctypes
+import os
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import cv2
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_after_fork: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
+_opencv_threads: list[int] = []
 
 
 def core_count() -> int:
@@ -41,3 +50,57 @@ def in_threads(
             yield pending.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def after_fork(owner: Item, action: Callable[[Item], object]) -> None:
+    """Have every forked child call `action(owner)`, for as long as `owner` lives."""
+    _after_fork[owner] = action
+
+
+def keep_after_fork(owner: Item) -> Item:
+    """A forked child never frees `owner`, whose destructor would wait for threads that only the parent has."""
+    after_fork(owner, lambda kept: ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept)))
+    return owner
+
+
+class ProcessLock:
+    """A reentrant lock that starts out free in another process, whether it is forked or pickled there."""
+
+    def __init__(self) -> None:
+        self._renew()
+        after_fork(self, ProcessLock._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(RuntimeError):  # it was renewed, because this thread forked while holding it
+            self._lock.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessLock, ()
+
+
+def _stop_opencv_pool() -> None:
+    """It starts again on its next use, in the parent and in the child."""
+    _opencv_threads.append(cv2.getNumThreads())
+    cv2.setNumThreads(1)
+
+
+def _restore_opencv_pool() -> None:
+    cv2.setNumThreads(_opencv_threads.pop())
+
+
+def _start_child() -> None:
+    _restore_opencv_pool()
+    for owner, action in list(_after_fork.items()):
+        action(owner)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP would wait for the parent's threads; DataLoader's workers do the same
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_stop_opencv_pool, after_in_parent=_restore_opencv_pool, after_in_child=_start_child)
