@@ -14,6 +14,7 @@ from caffe_compat.layers.base import Layer, as_tuple, show_shape
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import Message
 from caffe_compat.schema.signature import Blobs, Shape
+from caffe_compat.threads import keep_after_fork
 
 _PURPOSE = "Checking an export"
 # As a share of an output's largest value, or of 1 if that is less.
@@ -29,6 +30,7 @@ class Runner:
         with runtime_errors("ONNX Runtime cannot load the export", NotExportable):
             options = session_options(_PURPOSE)
             self._session = runtime(_PURPOSE).InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        keep_after_fork(self._session)
 
     def __call__(self, inputs: Blobs) -> list[NDArray[Any]]:
         sizes = ", ".join(show_shape(blob.shape) for blob in inputs.values())

@@ -1,7 +1,6 @@
 """RAFT (Teed and Deng 2020) from torchvision, as a flow estimator."""
 
 import math
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from caffe_compat.inference.engine.devices import torch_device
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import check_frames, resize_flow
 from caffe_compat.media.images import resize
+from caffe_compat.threads import ProcessLock
 
 # RAFT compares all pairs of pixels, so its memory grows with the square of this: about 1.5 GB here.
 MAX_RAFT_PIXELS = 1_000_000
@@ -48,7 +48,7 @@ class Raft:
                     raise CaffeCompatError(f"{weights}: not weights for torchvision's raft_{size}") from error
         self.model.eval().to(self.device)
         self.half = fast and self.device.type == "cuda"
-        self._lock = threading.Lock()  # the model keeps each pair's correlations in itself
+        self._lock = ProcessLock()  # the model keeps each pair's correlations in itself
 
     def __call__(self, first: Picture, second: Picture) -> Flow:
         check_frames(first, second)

@@ -19,6 +19,7 @@ from caffe_compat.inference.engine.devices import local_rank, parse_device, thre
 from caffe_compat.inference.engine.tiling import Results
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.signature import Blobs, Signature
+from caffe_compat.threads import keep_after_fork
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +123,8 @@ def _options() -> Any:
 def _session(model: str | bytes, origin: object, options: Any, providers: Sequence[object] = (_CPU,)) -> Any:
     with runtime_errors(f"{origin}: not an ONNX file that ONNX Runtime can load"):
         # With fallback on, it would answer a GPU's failure by moving to the CPU.
-        return runtime(_PURPOSE).InferenceSession(model, options, providers=list(providers), enable_fallback=False)
+        session = runtime(_PURPOSE).InferenceSession(model, options, providers=list(providers), enable_fallback=False)
+    return keep_after_fork(session)
 
 
 def _cuda_session(path: Path, index: int) -> Any:

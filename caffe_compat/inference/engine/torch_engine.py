@@ -1,6 +1,5 @@
 """The torch back end: for GPUs, and on a CPU for what the others cannot run."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -19,10 +18,11 @@ from caffe_compat.inference.engine.tiling import Results
 from caffe_compat.inference.engine.torch_ops import TorchFunctions
 from caffe_compat.rewrites.graph import Graph, Program
 from caffe_compat.schema.signature import Blobs
+from caffe_compat.threads import ProcessLock
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # cuDNN's settings belong to the process, so engines take turns on the GPUs.
-_GPU_LOCK = threading.RLock()
+_GPU_LOCK = ProcessLock()
 
 
 class TorchEngine(Engine):
@@ -33,7 +33,7 @@ class TorchEngine(Engine):
         self._device, self._dtype = torch.device(device), DTYPES[metadata.numbers]
         self._layers = [layer for _, layer in graph.opaque]
         self._check_shapes = lru_cache(64)(lambda shapes: graph.shapes(dict(shapes)))
-        self._lock = threading.RLock() if device == "cpu" else _GPU_LOCK
+        self._lock = ProcessLock() if device == "cpu" else _GPU_LOCK
         with _out_of_memory_explained(device):
             self.program: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] = Program(
                 graph, TorchFunctions(self._device, self._dtype)
