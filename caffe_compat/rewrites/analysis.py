@@ -9,7 +9,7 @@ from caffe_compat.rewrites.graph import Graph
 from caffe_compat.rewrites.lifting import lift
 from caffe_compat.rewrites.locality import Locality, find_locality
 from caffe_compat.schema.messages import pb
-from caffe_compat.schema.signature import Signature
+from caffe_compat.schema.signature import Signature, placements_of
 from caffe_compat.schema.usage import stated_model_info
 
 
@@ -33,6 +33,7 @@ def analyse(net: Net, outputs: Sequence[str], fixed: Collection[str] = ()) -> An
         if spec.HasField("transform_param"):
             layer.transform_param.CopyFrom(spec.transform_param)
     shapes = {blob: freedom.trials[0][value] for blob, value in graph.outputs.items()}
-    signature = Signature(graph.inputs, shapes, freedom.free_axes, net.definition.dialect, outline)
+    placements = placements_of(shapes, net.alignment)
+    signature = Signature(graph.inputs, shapes, freedom.free_axes, net.definition.dialect, outline, placements)
     any_size = all({2, 3} <= set(axes) for axes in freedom.free_axes.values())
     return Analysis(graph, freedom, signature, find_locality(graph) if any_size else None)

@@ -1,17 +1,20 @@
 """What a network takes and gives, in a form that travels with an exported graph and needs no torch to read."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf import json_format
 from numpy.typing import NDArray
 
+from caffe_compat.schema.geometry import Alignment
 from caffe_compat.schema.messages import Message, pb
 
 Shape = tuple[int, ...]
 Blobs = Mapping[str, NDArray[Any]]
+# For rows and then columns, (stride, offset): pixel i of a blob is centred on pixel `stride * i + offset` of the input.
+Placement = tuple[tuple[float, float], ...]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Signature:
     dialect: str
     # A NetParameter with `model_info` and the layers that take part. Other tools' ONNX files have neither.
     net: Message
+    # Of the outputs for which the layers tell it.
+    placements: dict[str, Placement] = field(default_factory=dict)
 
     @property
     def model_info(self) -> Message:
@@ -40,4 +45,13 @@ class Signature:
             for key in ("inputs", "outputs", "free_axes")
         )
         net = json_format.ParseDict(fields["net"], pb.NetParameter(), ignore_unknown_fields=True)
-        return cls(inputs, outputs, free_axes, fields["dialect"], net)
+        placements = {
+            name: tuple((float(stride), float(offset)) for stride, offset in axes)
+            for name, axes in fields.get("placements", {}).items()
+        }
+        return cls(inputs, outputs, free_axes, fields["dialect"], net, placements)
+
+
+def placements_of(blobs: Iterable[str], alignment: Alignment) -> dict[str, Placement]:
+    known = {name: grids for name in blobs if (grids := alignment.grids.get(name))}
+    return {name: tuple((float(grid.step), float(grid.origin)) for grid in grids) for name, grids in known.items()}
