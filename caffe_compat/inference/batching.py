@@ -7,6 +7,7 @@ import numpy as np
 
 from caffe_compat.inference.engine import Engine
 from caffe_compat.media import Array
+from caffe_compat.threads import after_fork
 
 _Request = tuple[dict[str, Array], Future[Array]]
 
@@ -16,12 +17,16 @@ class Batcher:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self._reset()
+        after_fork(self, Batcher._reset)
+
+    def _reset(self) -> None:
         self._waiting: dict[tuple[int, ...], list[_Request]] = {}
         self._changed = threading.Condition()
         self._running = False
 
     def __call__(self, blobs: dict[str, Array]) -> Array:
-        """The engine's first output for one sample. Neither has a batch axis."""
+        """The engine's first output for one sample. Neither has a batch axis; an output that had none comes whole."""
         shape = next(iter(blobs.values())).shape
         result: Future[Array] = Future()
         with self._changed:
@@ -63,4 +68,6 @@ class Batcher:
             if 0 not in signature.free_axes[name] and signature.inputs[name][0] > 1:  # a file with a fixed batch size
                 blobs[name] = np.resize(blobs[name], (signature.inputs[name][0], *first.shape))
         output = self.engine(blobs)[next(iter(signature.outputs))]
-        return np.atleast_1d(output)[: len(samples)]
+        if output.shape[:1] != next(iter(blobs.values())).shape[:1]:  # such as a row for each region
+            return np.broadcast_to(output, (len(samples), *output.shape))
+        return output[: len(samples)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
 from caffe_compat.errors import CaffeCompatError
@@ -11,6 +12,7 @@ from caffe_compat.files import PathLike
 from caffe_compat.inference.engine import Precision
 from caffe_compat.inference.frame_model import FrameModel
 from caffe_compat.inference.network import Maps, UnsuitableModel
+from caffe_compat.inference.output_maps import Size
 from caffe_compat.inference.preprocessing import check_size
 from caffe_compat.media import Map, Picture
 from caffe_compat.media.images import resize, to_bytes
@@ -69,23 +71,41 @@ class Detector(FrameModel):
             )
 
     def _result(self, moment: Moment, maps: Maps) -> Map:
-        boundaries = self._at_scale(moment, maps, self.scales[0])
+        boundaries, finest = self._at_scale(moment, maps, self.scales[0])
         for scale in self.scales[1:]:
-            boundaries = boundaries + self._at_scale(moment, maps, scale)
+            more, resolution = self._at_scale(moment, maps, scale)
+            boundaries, finest = boundaries + more, max(finest, resolution)
         if len(self.scales) > 1:
             boundaries /= len(self.scales)
         if self.nms:
-            from caffe_compat.evaluation.suppression import suppress  # numba is slow to import
-
             self.check_range(boundaries)
-            boundaries = suppress(boundaries)
+            boundaries = _ridges(boundaries, finest)
         if self.threshold is not None:
             # Suppressed pixels stay out even at a threshold of 0.
             boundaries = ((boundaries >= self.threshold) & (boundaries > 0)).astype(np.float32)
         return boundaries
 
-    def _at_scale(self, moment: Moment, maps: Maps, scale: float) -> Map:
+    def _at_scale(self, moment: Moment, maps: Maps, scale: float) -> tuple[Map, Size]:
         height, width = moment.image.shape[:2]
         size = max(1, round(height * scale)), max(1, round(width * scale))
         check_size(*size)
-        return resize(self.network.map(moment.resized(*size), maps, self.channel, self.sigmoid), height, width)
+        boundaries, resolution = self.network.map(moment.resized(*size), maps, self.channel, self.sigmoid)
+        return resize(boundaries, height, width), resolution
+
+
+def _ridges(boundaries: Map, resolution: Size) -> Map:
+    """Non-maximum suppression of a map that has the detail of `resolution`.
+
+    An enlarged ridge is too flat to suppress, so it is found at that resolution and drawn as its centre line.
+    """
+    from caffe_compat.evaluation.suppression import suppress  # numba is slow to import
+    from caffe_compat.evaluation.thinning import thin
+
+    height, width = boundaries.shape
+    rows, columns = min(resolution[0], height), min(resolution[1], width)
+    if (rows, columns) == (height, width):
+        return suppress(boundaries)
+    ridges = (suppress(resize(boundaries, rows, columns)) > 0).astype(np.float32)
+    # Below a half, so that pixels that touch at a corner stay joined.
+    bands = cv2.resize(ridges, (width, height), interpolation=cv2.INTER_LINEAR) > 0.35
+    return np.where(thin(bands), boundaries, np.float32(0))

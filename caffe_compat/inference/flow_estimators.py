@@ -12,7 +12,6 @@ from caffe_compat.inference.engine import Precision
 from caffe_compat.inference.network import Network, UnsuitableModel
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import DIS_METHODS, FlowEstimator, dis_flow
-from caffe_compat.media.images import resize
 from caffe_compat.media.moment import Moment
 from caffe_compat.models import ModelSource, built_in_models
 
@@ -62,8 +61,8 @@ class NetworkFlow:
     def __call__(self, first: Picture, second: Picture) -> Flow:
         network, (height, width) = self.network, first.shape[:2]
         output = network.run(Moment(first, second))
-        if len(output) != 2:
-            raise UnsuitableModel(f"{network.origin}: flow has 2 channels, but {network.output!r} has {len(output)}")
+        if (count := len(output.values)) != 2:
+            raise UnsuitableModel(f"{network.origin}: flow has 2 channels, but {network.output!r} has {count}")
         stretches = width / (network.info.width or width), height / (network.info.height or height)
-        planes = [resize(plane, height, width) * np.float32(by) for plane, by in zip(output, stretches, strict=True)]
-        return np.dstack(planes)
+        planes = zip(output.values, stretches, strict=True)
+        return np.dstack([output.resized(plane, height, width) * np.float32(by) for plane, by in planes])

@@ -26,7 +26,8 @@ from caffe_compat.models import ModelSource, built_in_models
 
 
 class FrameModel(ABC):
-    """`model` is a built-in name, a prototxt or an ONNX file. One instance may be used from several threads.
+    """`model` is a built-in name, a prototxt or an ONNX file. One instance may be used from several threads, and
+    from other processes, by forking or pickling.
 
     `flow` replaces the model's own flow method: a name such as "dis-fine" or "raft", a flow network with its
     `flow_weights`, a folder of flow files, or a function of two frames. `boundaries` likewise replaces the model
@@ -156,6 +157,8 @@ class FrameModel(ABC):
         if (choice or weights) and self._needs.isdisjoint(FLOWS):
             raise CaffeCompatError(f"{self.network.origin} takes no flow; for motion boundaries use --model motion")
         if callable(choice):
+            if weights:
+                raise CaffeCompatError("a flow function takes no flow_weights")
             self._estimate = choice
         elif choice and not weights and names_a_folder(choice):
             self._flow_files = FlowFiles(choice)

@@ -1,15 +1,18 @@
 """A network as a function of a frame among its neighbours."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.inference.batching import Batcher
-from caffe_compat.inference.engine import Calibration, Precision, Signature, open_engine
+from caffe_compat.inference.engine import Calibration, Engine, Precision, Signature, open_engine
+from caffe_compat.inference.engine.cache import file_digest
+from caffe_compat.inference.output_maps import OutputMaps, Size, place
 from caffe_compat.inference.preprocessing import Preprocessing, resolve_info
 from caffe_compat.media import Array, Map, Picture, size_text
 from caffe_compat.media.flow import DIS_METHODS, FlowEstimator, dis_flow
@@ -18,18 +21,46 @@ from caffe_compat.media.inputs import needs, network_input, role_of
 from caffe_compat.media.moment import Moment
 from caffe_compat.models import ModelSource
 from caffe_compat.schema.messages import Message
+from caffe_compat.threads import ProcessLock
 
 Maps = Mapping[str, Array]  # by role, what another model found in the frame
 
 _MAP_MODELS = {"MOTION_BOUNDARY": "motion", "THREE_EDGES": "edges"}
+_BOX_LAYERS = ("DetectionOutput", "PriorBox")
 
 
 class UnsuitableModel(CaffeCompatError):
     """The fault lies with the model or the options, so other pictures would fare no better."""
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    """What opens a network's engine, in this process or another."""
+
+    source: ModelSource
+    device: str | None
+    precision: Precision
+    blob: str | None
+    overrides: Preprocessing
+
+    def open(self) -> Batcher:
+        outputs, samples = [self.blob] if self.blob else None, calibration(self.source, self.overrides)
+        return Batcher(open_engine(self.source, outputs, self.device, self.precision, samples))
+
+    def digests(self) -> tuple[str | None, ...]:
+        files = self.source.path, self.source.weights, *self.source.plugins
+        return tuple(file_digest(path) if path and path.is_file() else None for path in files)
+
+
+@lru_cache(maxsize=4)  # a pool pickles its function anew for each task
+def _reopened(recipe: _Recipe, digests: tuple[str | None, ...]) -> Batcher:
+    if recipe.digests() != digests:
+        raise UnsuitableModel(f"{recipe.source.path}: the model's files have changed or gone since it was loaded")
+    return recipe.open()
+
+
 class Network:
-    """Safe to call from several threads."""
+    """Safe to call from several threads. A pickled copy opens the model's files again when it is first used."""
 
     def __init__(
         self,
@@ -41,16 +72,32 @@ class Network:
     ) -> None:
         overrides = overrides or Preprocessing()
         self.origin = source.path.parent.name if source.built_in else str(source.path)
-        self.engine = open_engine(source, [blob] if blob else None, device, precision, calibration(source, overrides))
+        recipe = _Recipe(source, device, precision, blob, overrides)
+        self._opened: Batcher | None = recipe.open()
+        self._recipe, self._digests = replace(recipe, source=source.absolute()), recipe.digests()
+        self._lock = ProcessLock()
         self.info = resolve_info(self.engine.signature, str(source.path), overrides)
         self.output = next(iter(self.engine.signature.outputs))
         self.gives_logits = bool(self.info.logits) and self.output == self.info.output
         self.needs = needs(self.info.input)
         self.estimate = _own_flow(self.info)
-        self._batcher = Batcher(self.engine)
+        self._refuse_boxes()
 
-    def run(self, moment: Moment, maps: Maps | None = None) -> Array:
-        """The output as (C, h, w). It covers the frame, but may be coarser."""
+    def __getstate__(self) -> dict[str, Any]:
+        # Opening waits for the first use, because an error while unpickling would hang a pool.
+        return vars(self) | {"_opened": None}
+
+    @property
+    def engine(self) -> Engine:
+        return self._batcher.engine
+
+    @property
+    def _batcher(self) -> Batcher:
+        with self._lock:
+            self._opened = self._opened or _reopened(self._recipe, self._digests)
+            return self._opened
+
+    def run(self, moment: Moment, maps: Maps | None = None) -> OutputMaps:
         moment = as_seen(moment, self.info)
         moment.estimate_together(self.needs)
         output = self._batcher(_blobs(self.info, moment, maps or {}))
@@ -59,27 +106,42 @@ class Network:
             raise UnsuitableModel(f"{self.origin}: {self.output!r} has the shape {output.shape}, so it is no map")
         if not np.isfinite(output.sum(dtype=np.float64)):
             raise CaffeCompatError(f"{self.origin}: {self.output!r} holds NaN or infinite values")
-        for ours, theirs in zip(moment.image.shape, output.shape[1:], strict=False):
-            stride = max(1, round(ours / max(theirs, 1)))
-            if not theirs or abs(theirs * stride - ours) > 2 * stride:
-                raise CaffeCompatError(
-                    f"{self.origin}: {self.output!r} is {size_text(output[0])}, which does not line up with its input "
-                    f"of {size_text(moment.image)}; pick a --blob that is cropped to the input"
-                )
-        return output
-
-    def map(self, moment: Moment, maps: Maps | None = None, channel: int | None = None, sigmoid: bool = False) -> Map:
-        """One channel of the output, at the frame's size."""
-        output = self.run(moment, maps)
-        if (len(output) > 1) if channel is None else not 0 <= channel < len(output):
-            raise UnsuitableModel(
-                f"{self.origin}: {self.output!r} has {len(output)} channel(s): "
-                f"pick one from 0 to {len(output) - 1} with --channel, or use `segment` for label maps"
+        size = moment.image.shape[:2]
+        placement = place(output.shape[1:], size, self.engine.signature.placements.get(self.output))
+        if placement is None:
+            raise CaffeCompatError(
+                f"{self.origin}: {self.output!r} is {size_text(output[0])}, which does not line up with its input "
+                f"of {size_text(moment.image)}, so it is no map of the picture; pick a --blob that is"
             )
-        values = output[channel or 0]
+        return OutputMaps(output, size, placement)
+
+    def map(
+        self, moment: Moment, maps: Maps | None = None, channel: int | None = None, sigmoid: bool = False
+    ) -> tuple[Map, Size]:
+        """One channel of the output at the frame's size, and the resolution at which the network found it."""
+        output = self.run(moment, maps)
+        count = len(output.values)
+        if (count > 1) if channel is None else not 0 <= channel < count:
+            raise UnsuitableModel(
+                f"{self.origin}: {self.output!r} has {count} channel(s): "
+                f"pick one from 0 to {count - 1} with --channel, or use `segment` for label maps"
+            )
+        values = output.values[channel or 0]
         if sigmoid or self.gives_logits:
             values = np.tanh(values / 2) / 2 + 0.5  # the sigmoid, in a form that cannot overflow
-        return np.ascontiguousarray(resize(values, *moment.image.shape[:2]))
+        return np.ascontiguousarray(output.resized(values, *moment.image.shape[:2])), output.resolution
+
+    def _refuse_boxes(self) -> None:
+        """A table of boxes may have any size, that of a coarse map too."""
+        tables: dict[str, str] = {}
+        for layer in self.engine.signature.net.layer:
+            makers = [layer.type] if layer.type in _BOX_LAYERS else [tables[n] for n in layer.bottom if n in tables]
+            tables |= dict.fromkeys(layer.top, makers[0]) if makers else {}
+        if self.output in tables:
+            raise UnsuitableModel(
+                f"{self.origin}: {self.output!r} comes from a {tables[self.output]} layer and holds boxes, "
+                "so it is no map of the picture"
+            )
 
 
 class MapMaker:
@@ -96,11 +158,14 @@ class MapMaker:
             )
         self.needs = self.network.needs if self.role == "MOTION_BOUNDARY" else {"previous_image", "next_image"}
         self._recent: dict[bytes, Map] = {}
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recent": {}}
 
     def __call__(self, moment: Moment) -> Array:
         if self.role == "MOTION_BOUNDARY":
-            return self.network.map(moment)
+            return self.network.map(moment)[0]
         return np.dstack([self._edges(frame) for frame in (moment.previous_image, moment.image, moment.next_image)])
 
     def _edges(self, frame: Picture) -> Map:
@@ -108,7 +173,7 @@ class MapMaker:
         key = hashlib.sha256(np.ascontiguousarray(frame).data).digest() + repr(frame.shape).encode()
         with self._lock:
             if key not in self._recent:
-                self._recent[key] = self.network.map(Moment(frame))
+                self._recent[key] = self.network.map(Moment(frame))[0]
                 if len(self._recent) > 8:
                     del self._recent[next(iter(self._recent))]
             return self._recent[key]

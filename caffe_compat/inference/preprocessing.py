@@ -21,6 +21,11 @@ class Preprocessing:
     channels: str | None = None  # bgr, rgb or grey
     size: tuple[int, int] | None = None  # the height and width at which the network runs
 
+    def __post_init__(self) -> None:
+        for name in ("mean", "scale", "size"):  # as tuples they can be hashed, and the caller cannot change them
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(values))
+
     def apply(self, info: Message) -> None:
         """Change a ModelInfo in place."""
         pictures = [each for each in info.input if ROLES[role_of(each)].is_picture]

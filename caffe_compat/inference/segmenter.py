@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 
 from caffe_compat.errors import CaffeCompatError, located
@@ -12,8 +11,8 @@ from caffe_compat.files import PathLike, read_text
 from caffe_compat.inference.engine import Precision
 from caffe_compat.inference.frame_model import FrameModel
 from caffe_compat.inference.network import Maps, UnsuitableModel
-from caffe_compat.media import Array, Labels, Picture
-from caffe_compat.media.images import resize
+from caffe_compat.inference.output_maps import OutputMaps
+from caffe_compat.media import Labels, Picture
 from caffe_compat.media.moment import Moment
 from caffe_compat.media.pictures import Color, blend, legend, palette
 from caffe_compat.models import ModelSource
@@ -73,26 +72,26 @@ class Segmenter(FrameModel):
     def _result(self, moment: Moment, maps: Maps) -> Labels:
         scores = self.network.run(moment, maps)
         height, width = moment.image.shape[:2]
-        if len(scores) > 1:
+        if len(scores.values) > 1:
             return _best_class(scores, height, width)
-        values = scores[0]
+        values = scores.values[0]
         if self.network.gives_logits:
-            return (resize(values, height, width) > 0).astype(np.int32)
+            return (scores.resized(values, height, width) > 0).astype(np.int32)
         whole = np.rint(values)
         if values.min() < 0 or values.max() >= MAX_CLASSES or (values.max() > 1 and (whole != values).any()):
             raise UnsuitableModel(
                 f"{self.network.origin}: {self.network.output!r} holds no scores, class numbers or probabilities"
             )
-        labels: Labels = cv2.resize(whole, (width, height), interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
+        labels: Labels = scores.resized(whole, height, width, nearest=True).astype(np.int32)
         self._colors_for(labels)
         return labels
 
 
-def _best_class(scores: Array, height: int, width: int) -> Labels:
+def _best_class(scores: OutputMaps, height: int, width: int) -> Labels:
     """Scores are resized before they are compared, for smooth outlines; a class at a time, to keep memory small."""
-    best, labels = resize(scores[0], height, width).copy(), np.zeros((height, width), np.int32)
-    for index in range(1, len(scores)):
-        score = resize(scores[index], height, width)
+    best, labels = scores.resized(scores.values[0], height, width).copy(), np.zeros((height, width), np.int32)
+    for index in range(1, len(scores.values)):
+        score = scores.resized(scores.values[index], height, width)
         np.putmask(labels, score > best, index)
         np.maximum(best, score, out=best)
     return labels
