@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+import torch
 
 from caffe_compat.threads import core_count
 
@@ -42,7 +43,5 @@ def run_tasks(tasks: Iterable[Task], jobs: int) -> None:
 
 
 def _use_threads(threads: int) -> None:
-    import torch  # in the workers only
-
     torch.set_num_threads(threads)
     cv2.setNumThreads(threads)

@@ -64,9 +64,8 @@ def _object_trainings(plan: Plan) -> Iterator[Training]:
     for when, lesson, length in (("early", made[-1], 1), ("late", real, 0.25)):
         for encoding in ENCODINGS:
             streams = ("", f"{when}_spatial"), (DYNAMIC, f"{when}_dynamic_{encoding}")
-            yield Training(
-                f"{when}_{encoding}", f"fusion_{encoding}", [lesson], stages, streams, length, [f"{DYNAMIC}*"]
-            )
+            network, frozen = f"fusion_{encoding}", [f"{DYNAMIC}*"]
+            yield Training(f"{when}_{encoding}", network, [lesson], stages, streams, length, frozen)
 
 
 def table_cells(plan: Plan) -> Iterator[Cell]:
@@ -155,7 +154,7 @@ def command(
     device: Device = None,
 ) -> None:
     """Train and score every network of the thesis's Tables 5.1 to 5.3, and print the tables."""
-    from caffe_compat.studies.two_stream.study import Study  # imports OpenCV, which --help does not need
+    from caffe_compat.studies.two_stream.study import Study  # imports torch, which --help does not need
 
     flows = [
         str(Path(each).absolute()) if Path(each).is_dir() else each

@@ -65,7 +65,7 @@ def write_arrays(
 
 
 @cache
-def load_array(path: Path, name: str, device: torch.device, shrink: int = 1) -> Tensor:
+def load_array(path: Path, name: str, device: torch.device | str = "cpu", shrink: int = 1) -> Tensor:
     """One of a file's arrays, with its sides divided by `shrink`."""
     with np.load(path) as arrays:
         values = torch.from_numpy(arrays[name])

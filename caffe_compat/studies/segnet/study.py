@@ -48,6 +48,8 @@ class _InMemorySolver(Solver):
 
 @dataclass(frozen=True)
 class Study:
+    """The settings that all runs share. `folder` gets their inputs, weights and scores."""
+
     folder: Path
     # A built-in model that has a solver.
     network: str = "segnet/narrow"
@@ -115,7 +117,7 @@ class Study:
         assert self.imagenet is not None
         weights, net = read_weights(self.imagenet), self._deploy(data).proto
         if weights.imagenet_layer:
-            pictures = load_array(self.arrays_file(data, data.splits[0]), "data", torch.device("cpu"), self.shrink)
+            pictures = load_array(self.arrays_file(data, data.splits[0]), "data", shrink=self.shrink)
             sample = {"data": pictures[:: -(-len(pictures) // _FITTING_PICTURES)]}
             (batch,) = InMemoryFeed(sample, net.model_info, _FITTING_PICTURES).in_order()
             widths = {layer.name: layer.convolution_param.num_output for layer in net.layer}
@@ -177,7 +179,7 @@ class Study:
         net.to(device)
         feed = self._feed(run, run.data.splits[1], device)
         batches = (laid_out({name: batch[name] for name in net.inputs}) for batch in feed.in_order())
-        truth = load_array(self.arrays_file(run.data, run.data.splits[1]), "label", torch.device("cpu"))[:, 0].numpy()
+        truth = load_array(self.arrays_file(run.data, run.data.splits[1]), "label")[:, 0].numpy()
         scores = (functional.interpolate(net(batch)["prob"], truth.shape[1:], mode="bilinear") for batch in batches)
         found = torch.cat([each.max(1).indices.byte() for each in scores]).cpu().numpy()
         return score_labels(found, truth, classes=run.data.classes).summary()
@@ -194,5 +196,5 @@ def _detector(model: str, weights: Path | None, device: str | None) -> Detector:
 
 @cache
 def _class_weights(arrays: Path, classes: int) -> list[float]:
-    labels = load_array(arrays, "label", torch.device("cpu")).numpy()
+    labels = load_array(arrays, "label").numpy()
     return [float(weight) for weight in median_frequency_weights(labels, classes)]

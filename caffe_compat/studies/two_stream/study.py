@@ -16,10 +16,14 @@ from caffe_compat.schema.messages import Message, pb
 from caffe_compat.studies.results import record_settings, write_scores
 from caffe_compat.studies.scheduler import Task, run_tasks
 from caffe_compat.studies.two_stream.runs import FLOWMB, FOREST, HED, Cell, Data, Plan, Training
+from caffe_compat.training.run import train
+from caffe_compat.training.settings import overridden, read_settings
 
 
 @dataclass(frozen=True)
 class Study:
+    """The settings that all trainings share. `folder` gets a subfolder for each, with its weights and scores."""
+
     plan: Plan
     folder: Path
     width: float
@@ -39,21 +43,14 @@ class Study:
         record_settings(self.folder, {"study": replace(self, folder=Path(), device=None)})
         for name, network in networks.items():
             write_text(self.folder / name, str(network))
-        # The tables on motion are finished before the one on objects is begun.
-        motion: list[Task] = []
-        objects: list[Task] = []
-        for training in trainings:
-            work = partial(self._train, training, workers=None if jobs == 1 else 0)
-            task = Task(
-                self.weights_file(training.name), work, [self.weights_file(name) for _, name in training.starts]
-            )
-            (objects if "objects" in training.stages and training.name != HED else motion).append(task)
-        by_name = {training.name: training for training in trainings}
+        tasks, by_name = [], {training.name: training for training in trainings}
+        for name, training in by_name.items():
+            needs = [self.weights_file(start) for _, start in training.starts]
+            tasks.append(Task(self.weights_file(name), partial(self._train, training, jobs), needs))
         for cell in cells:
             work = partial(self._score, cell, by_name.get(cell.training))
-            task = Task(self.scores_file(cell), work, [self.weights_file(cell.training)])
-            (objects if cell.target == "objects" else motion).append(task)
-        run_tasks([*motion, *objects], jobs)
+            tasks.append(Task(self.scores_file(cell), work, [self.weights_file(cell.training)]))
+        run_tasks(tasks, jobs)
 
     def weights_file(self, name: str) -> Path:
         return self.hed if name == HED and self.hed else (self.folder / name / "model.caffemodel").absolute()
@@ -87,16 +84,13 @@ class Study:
             curriculum=lessons,
         )
 
-    def _train(self, training: Training, workers: int | None) -> None:
-        from caffe_compat.training.run import train
-        from caffe_compat.training.settings import overridden, read_settings
-
+    def _train(self, training: Training, jobs: int) -> None:
         result = self.weights_file(training.name)
         write_text(solver := result.with_name("solver.prototxt"), str(self._solver(training)))
-        precision = "exact" if self.device == "cpu" else "fast"
-        fields = {"snapshot_prefix": str(result.with_suffix("")), "workers": workers, "precision": precision}
+        precision, workers = "exact" if self.device == "cpu" else "fast", None if jobs == 1 else 0
+        prefix = str(result.with_suffix(""))
         with located(training.name):
-            settings = overridden(read_settings(solver), (), None, (), **fields)
+            settings = overridden(read_settings(solver), snapshot_prefix=prefix, workers=workers, precision=precision)
             train(replace(settings, device=self.device), resume=True)
 
     def scores_file(self, cell: Cell) -> Path:
@@ -110,9 +104,8 @@ class Study:
             model = ModelSource.find("forest/motion", self.plan.forest)
         else:
             network, stages = (training.network, training.stages) if training else ("spatial", ())
-            model = ModelSource.find(
-                self.folder / f"{network}.prototxt", self.weights_file(cell.training), stages=stages
-            )
+            weights = self.weights_file(cell.training)
+            model = ModelSource.find(self.folder / f"{network}.prototxt", weights, stages=stages)
         detector = Detector(model, device=self.device, flow=cell.test.flow(cell.flow) if cell.flow else None)
         scores = score_model(detector, cell.test.source, split=cell.test.split, target=cell.target)
         write_scores(self.scores_file(cell), scores.summary())
