@@ -1,6 +1,7 @@
 """What a wheel holds and asks for, and that it works in a new environment, away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from setuptools.config.setupcfg import read_configuration
 from caffe_compat.errors import CaffeCompatError
 
 ROOT = Path(__file__).parents[2]
+# uv links torch's gigabytes from its cache, where pip would unpack them again.
+UV_INSTALL = (sys.executable, "-m", "uv", "pip", "install", "--python", "env")
 SOLVER = """
 net_param {
   layer { name: "data" type: "ImageLabelmapData" top: "data" top: "label" transform_param { scale: 0.004 }
@@ -56,31 +59,45 @@ def test_a_missing_onnx_runtime_is_cured_without_touching_opencv(cli, monkeypatc
     assert cli("export", "-o", tmp_path / "edges.onnx").err.endswith("pip install '.[onnxruntime]'\n")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_installed_package_works(way, tmp_path):
-    """The wheel goes into an environment that has OpenCV 4, and the git URL into an empty one."""
+@pytest.fixture
+def run(tmp_path):
+    """Runs a command in `tmp_path` with its new environment, `env`, first on the path."""
 
     def run(*arguments):
-        own_cache = os.environ | {"CAFFE_COMPAT_CACHE": str(tmp_path / "cache")}
-        done = subprocess.run(arguments, cwd=tmp_path, env=own_cache, capture_output=True, text=True)
+        own = {"CAFFE_COMPAT_CACHE": str(tmp_path / "cache"), "PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}"}
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | own
+        done = subprocess.run(arguments, cwd=tmp_path, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, f"{arguments}\n{done.stdout}\n{done.stderr}"
 
-    def install(*requirements):
-        # uv links torch's gigabytes from its cache, where pip would unpack them again.
-        run(sys.executable, "-m", "uv", "pip", "install", "--python", "env", *requirements)
+    run(sys.executable, "-m", "venv", "env")
+    yield run
+    shutil.rmtree(tmp_path / "env")
 
+
+@pytest.mark.slow
+def test_the_readmes_way_into_an_environment_keeps_its_opencv(run):
+    """This OpenCV needs NumPy 1 but does not say so, and pip would gladly upgrade NumPy for our other requirements."""
+    run(*UV_INSTALL, "opencv-contrib-python-headless==4.8.1.78", "numpy<2", "torch")
+    run("git", "clone", "--quiet", ROOT, "clone")
+    (line,) = re.findall(r"^pip install \. .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
+    run("bash", "-c", f"cd clone && {line}")
+    run(
+        "python", "-c", "import cv2; assert cv2.__version__ == '4.8.1'; cv2.dnn.readNetFromCaffe, cv2.ximgproc.thinning"
+    )
+    run("caffe-compat", "detect", "clone/caffe_compat/sample.jpg", "-o", "out")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_installed_package_works(way, run, tmp_path):
     address = f"git+{ROOT.as_uri()}"
     if way == "wheel":
         run("git", "clone", "--quiet", ROOT, "clone")
         run(sys.executable, "-m", "build", "--outdir", "dist", "clone")  # by way of the source archive
         shutil.rmtree(tmp_path / "clone")
         address = next(tmp_path.glob("dist/*.whl")).as_uri()
-    run(sys.executable, "-m", "venv", "--without-pip", "env")
     command = tmp_path / "env/bin/caffe-compat"
-    if way == "wheel":
-        install("opencv-contrib-python-headless==4.*")
-    install(f"caffe-compat{'' if way == 'wheel' else '[opencv]'} @ {address}")
+    run(*UV_INSTALL, f"caffe-compat[opencv] @ {address}")
     (package,) = tmp_path.glob("env/lib/*/site-packages/caffe_compat")
     assert not any((package.parent / name).exists() for name in ("converters", "prototxt", "weights", "tests"))
     modules = {path.relative_to(ROOT).as_posix().removeprefix("caffe_compat/") for path in _sources()}
@@ -88,9 +105,7 @@ def test_installed_package_works(way, tmp_path):
 
     shutil.copy(package / "sample.jpg", tmp_path / "photo.jpg")
     run(command, "detect", "photo.jpg", "-o", "torch", "--format", "npy")
-    install(f"caffe-compat[onnxruntime] @ {address}")
-    if way == "wheel":
-        run(tmp_path / "env/bin/python", "-c", "import cv2; cv2.dnn.readNetFromCaffe, cv2.ximgproc.thinning")
+    run(*UV_INSTALL, f"caffe-compat[onnxruntime] @ {address}")
     run(command, "export", "-o", "edges.onnx")
     run(command, "detect", "photo.jpg", "-o", "onnx", "--format", "npy", "--model", "edges.onnx")
     edges = np.load(tmp_path / "torch/photo.npy")
@@ -102,7 +117,6 @@ def test_installed_package_works(way, tmp_path):
     (tmp_path / "solver.prototxt").write_text(SOLVER)
     run(command, "train", "-solver", "solver.prototxt")
     assert (tmp_path / "trained.caffemodel").is_file()
-    shutil.rmtree(tmp_path / "env")
 
 
 def _sources():
