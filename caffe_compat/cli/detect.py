@@ -22,7 +22,7 @@ def command(
     nms: Annotated[bool, typer.Option("--nms", help="Thin boundaries, by non-maximum suppression.")] = False,
     threshold: Annotated[float | None, typer.Option("--threshold", help="Binary maps, cut at this, 0 to 1.")] = None,
     scales: Annotated[
-        str | None, typer.Option("--scales", help="Average over these scales, such as 0.5,1,1.5.")
+        list[str] | None, typer.Option("--scales", help="Average over these scales, such as 0.5,1,1.5.")
     ] = None,
     flow: frames.Flow = None,
     flow_weights: frames.FlowWeights = None,
@@ -69,7 +69,7 @@ def command(
         source,
         device=device,
         precision=precision,
-        scales=frames.numbers("--scales", scales) or (1,),
+        scales=frames.numbers("--scales", ",".join(scales or ["1"])) or (),
         nms=nms,
         threshold=threshold,
         blob=blob,

@@ -17,8 +17,6 @@ COMMANDS = (
     *("detect", "segment", "flow", "export", "check", "draw", "models"),
     *("train", "test", "time", "evaluate", "synthesize", "run"),
 )
-# Options whose value is a list parted by commas. Repeating one adds to the list.
-_COMMA_LISTS = ("--scales",)
 
 
 class _PlainFormatter(logging.Formatter):
@@ -36,15 +34,12 @@ class _StrictCommand(TyperCommand):
             option.multiple = True
             option.add_to_parser(parser, ctx)
         given = parser.parse_args(list(args))[0]
-        rest = super().parse_args(ctx, args)
         for option in singles:
             values = given.get(option.name or "") or ()
-            if values and option.opts[0] in _COMMA_LISTS:
-                ctx.params[option.name] = ",".join(values)
-            elif len(set(values)) > 1:
+            if len(set(values)) > 1:
                 shown = [option.opts[0], *option.secondary_opts] if option.is_flag else values
                 ctx.fail(f"{option.opts[0]} takes one value, but was given {' and '.join(shown)}")
-        return rest
+        return super().parse_args(ctx, args)
 
 
 def _print_version(wanted: bool) -> None:
