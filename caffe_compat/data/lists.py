@@ -11,6 +11,7 @@ from caffe_compat.files import PathLike, read_text
 from caffe_compat.media.images import IMAGE_SUFFIXES
 
 MAX_LIST_BYTES = 1 << 29
+_NO_SAMPLE = re.compile(r'#|[\s,;"]*$|sep=.?$')  # a comment, an empty row, or Excel's hint at the separator
 _JSON_START = re.compile(r'\s*\[\s*\[\s*"')
 _QUOTED_OR_BARE = re.compile(r'"([^"]*)"|([^ ]+)')
 # Elsewhere a comma or semicolon is part of a name.
@@ -30,10 +31,8 @@ class ListLine:
 
     def fields(self, count: int | None = None) -> list[str]:
         """Split at tabs, or as CSV, or else at blanks outside quotes, or only at those that end a file name."""
-        if "\t" in self.text:
-            fields = [field.strip().strip('"') for field in self.text.split("\t") if field.strip()]
-        elif separator := _SEPARATOR_AFTER_PICTURE.search(self.text):
-            fields = [field.strip() for field in self._cells(separator[1]) if field.strip()]
+        if cells := self.cells():
+            fields = list(filter(None, cells))
         else:
             fields = [quoted or bare for quoted, bare in _QUOTED_OR_BARE.findall(self.text)]
             if '"' not in self.text and len(fields) != count:
@@ -49,9 +48,16 @@ class ListLine:
             )
         return fields
 
-    def _cells(self, separator: str) -> list[str]:
+    def cells(self) -> list[str]:
+        """The cells of a table's row, empty ones too; none if the line has neither tabs nor CSV's separators."""
+        if "\t" in self.text:
+            return [cell.strip().strip('"') for cell in self.text.split("\t")]
+        if not (separator := _SEPARATOR_AFTER_PICTURE.search(self.text)):
+            return []
         try:
-            return next(csv.reader([self.text], delimiter=separator, skipinitialspace=True))
+            return [
+                cell.strip() for cell in next(csv.reader([self.text], delimiter=separator[1], skipinitialspace=True))
+            ]
         except csv.Error as error:
             raise CaffeCompatError(f"{self.where}: {error}") from error
 
@@ -72,7 +78,7 @@ def read_list(path: PathLike) -> list[ListLine]:
     path = Path(path)
     content = read_text(path, MAX_LIST_BYTES)
     stripped = map(str.strip, _json_rows(path, content) if _JSON_START.match(content) else content.split("\n"))
-    lines = [ListLine(path, number, text) for number, text in enumerate(stripped, 1) if text and text[0] != "#"]
+    lines = [ListLine(path, number, text) for number, text in enumerate(stripped, 1) if not _NO_SAMPLE.match(text)]
     if not lines:
         raise CaffeCompatError(f"{path}: the list is empty")
     return lines

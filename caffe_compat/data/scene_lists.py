@@ -1,5 +1,6 @@
 """Scenes from a list file, for YouTube Motion Boundaries and users' own data."""
 
+import logging
 import os
 import re
 from collections import defaultdict
@@ -9,26 +10,32 @@ from caffe_compat.data.lists import ListLine, read_list
 from caffe_compat.data.scenes import Annotation, Scene
 from caffe_compat.data.truth import annotations_of
 from caffe_compat.errors import CaffeCompatError, listing, suggest
-from caffe_compat.evaluation.reading import is_flow
+from caffe_compat.evaluation.reading import is_flow, picture_kind
+
+logger = logging.getLogger(__name__)
 
 LIST_NAME = "scenes.txt"
 _SINGLE_COLUMNS = ("image", "next_image", "previous_image", "flow", "classes")
 COLUMNS = (*_SINGLE_COLUMNS, "boundaries", "motion_boundaries", "object_boundaries", "mask", "regions")
 _LABEL = "label "  # with a number, a column that has no name, and so may hold lines, masks or classes
+_FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,3}$")
 _Roots = tuple[Path | None, Path | None]
 
 
 def read_scene_list(path: Path) -> list[Scene]:
-    """A first line may name the columns. Without one, see `_default_columns`. A dash stands for no file."""
+    """A first line may name the columns. Without one, see `_default_columns`. A dash or an empty cell is no file."""
     lines = read_list(path)
     roots = _biped_roots(lines[0])
-    columns = _named_columns(lines.pop(0)) if "." not in lines[0].text else _default_columns(lines[0], roots)
+    columns = _named_columns(lines.pop(0), lines) if "." not in lines[0].text else _default_columns(lines[0], roots)
     rows = [_files(line, columns, roots) for line in lines]
     if not rows:
         raise CaffeCompatError(f"{path}: the list names its columns but no files")
     labels: dict[Path, Annotation] = {}
     for column in (column for column in columns if column.startswith(_LABEL)):
         labels |= annotations_of([path for row in rows for path in row[column]])
+    for column in dict.fromkeys(column for column in columns if column in COLUMNS and column.endswith("boundaries")):
+        if picture_kind([file for row in rows for file in row[column]]) == "masks":
+            logger.warning("%s: column %s seems to hold filled regions; call it mask for their outlines", path, column)
     names = _names([row["image"][0] for row in rows])
     return [_scene(name, row, labels) for name, row in zip(names, rows, strict=True)]
 
@@ -40,15 +47,26 @@ def _biped_roots(line: ListLine) -> _Roots:
     return (images, labels) if labels.is_dir() and (images / line.fields()[0]).is_file() else (None, None)
 
 
-def _named_columns(line: ListLine) -> list[str]:
-    columns = re.findall(r'[^\s,;"]+', line.text.lower())
-    for column in columns:
-        if column not in COLUMNS:
+def _named_columns(line: ListLine, rows: list[ListLine]) -> list[str]:
+    """A column of another name is passed over if it holds notes, and refused if it may hold files."""
+    text = re.sub(r"\b(next|previous|motion|object)[ -](?=image|boundaries)", r"\1_", line.text.lower())
+    columns = re.findall(r'[^\s,;"]+', text)
+    for place, column in enumerate(columns):
+        if column not in COLUMNS and not ("image" in columns and _holds_notes(rows, place, len(columns))):
             hint = suggest(column, COLUMNS) or f" The columns are {listing(COLUMNS, len(COLUMNS))}."
             raise CaffeCompatError(f"{line.where}: unknown column {column!r}.{hint}")
         if column in _SINGLE_COLUMNS and columns.count(column) > 1:
             raise CaffeCompatError(f"{line.where}: there can be only one column {column!r}")
     return columns
+
+
+def _holds_notes(rows: list[ListLine], place: int, count: int) -> bool:
+    return bool(rows) and not any(_FILE_NAME.search(_fields(row, count)[place]) for row in rows)
+
+
+def _fields(line: ListLine, count: int) -> list[str]:
+    cells = line.cells()
+    return [cell or "-" for cell in cells] if len(cells) == count else line.fields(count)
 
 
 def _default_columns(line: ListLine, roots: _Roots) -> list[str]:
@@ -61,8 +79,8 @@ def _default_columns(line: ListLine, roots: _Roots) -> list[str]:
 
 def _files(line: ListLine, columns: list[str], roots: _Roots) -> dict[str, list[Path]]:
     row: dict[str, list[Path]] = defaultdict(list)
-    for column, field in zip(columns, line.fields(len(columns)), strict=True):
-        if field != "-":
+    for column, field in zip(columns, _fields(line, len(columns)), strict=True):
+        if field != "-" and (column in COLUMNS or column.startswith(_LABEL)):
             row[column].append(line.file(field, roots[0] if column == "image" else roots[1]))
     if not row["image"]:
         raise CaffeCompatError(f"{line.where}: this scene has no image")

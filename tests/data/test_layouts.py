@@ -135,3 +135,24 @@ def test_faults_in_a_list_name_their_line(tmp_path, text, message):
     (tree(tmp_path, "a.jpg") / "list.txt").write_text(text)
     with pytest.raises(CaffeCompatError, match=message):
         read_scenes(tmp_path / "list.txt")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sep=;\nimage;next_image;mask\na.jpg;;m.png\n;;\n",
+        'Image,Next Image,Mask,Remarks\n,,,\na.jpg,,m.png,"blurred, v1.2"\n',
+        "id\timage\tnext_image\tmask\n7\ta.jpg\t\tm.png\n",
+    ],
+)
+def test_a_list_from_a_spreadsheet(tmp_path, text):
+    (tree(tmp_path, "a.jpg", "m.png") / "list.csv").write_text(text)
+    (scene,) = read_scenes(tmp_path / "list.csv")
+    assert (scene.image.name, scene.next_image) == ("a.jpg", None)
+    assert scene.objects == (Annotation(tmp_path / "m.png", "regions"),)
+
+
+def test_an_unknown_column_of_files_is_not_passed_over(tmp_path):
+    (tree(tmp_path, "a.jpg", "m.png") / "list.csv").write_text("image,truth\na.jpg,-\na.jpg,m.png\n")
+    with pytest.raises(CaffeCompatError, match="unknown column 'truth'"):
+        read_scenes(tmp_path / "list.csv")

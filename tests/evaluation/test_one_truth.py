@@ -121,3 +121,10 @@ def test_colours_are_no_classes(save, listed):
 def test_thick_strokes_are_lines_and_small_objects_are_masks(save, width):
     assert picture_kind([save("ring.png", cv2.circle(0 * MASK, (70, 60), 45, 255, width))]) == "lines"
     assert picture_kind([save("ball.png", cv2.circle(0 * MASK, (70, 60), 4 + width, 255, -1))]) == "masks"
+
+
+def test_masks_in_a_column_of_boundaries_are_pointed_out(tmp_path, save, caplog):
+    save("a.png", MASK)
+    (tmp_path / "scenes.txt").write_text("image boundaries\na.png a.png")
+    read_scenes(tmp_path)
+    assert "call it mask" in caplog.text
