@@ -25,7 +25,7 @@ def command(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--output", "-o", help="A folder for scores.json, eval_bdry*.txt and the plot, or the plot's file."
         ),
@@ -65,9 +65,7 @@ def command(
     target: Annotated[
         Literal["motion", "objects"] | None, typer.Option(help="Which boundaries. Default: those the model is for.")
     ] = None,
-    scales: Annotated[
-        list[str] | None, typer.Option(help="Average the model over these scales, such as 0.5,1,1.5.")
-    ] = None,
+    scales: Annotated[str | None, typer.Option(help="Average the model over these scales, such as 0.5,1,1.5.")] = None,
     flow: Annotated[str | None, typer.Option(help="As for detect, or `true` for the data set's own flow.")] = None,
     flow_weights: frames.FlowWeights = None,
     boundaries: Annotated[str | None, typer.Option(help="As for segment: the source of a boundary channel.")] = None,
@@ -133,7 +131,7 @@ def command(
                 source,
                 settings,
                 {
-                    "scales": frames.numbers("--scales", ",".join(scales) if scales else None),
+                    "scales": frames.numbers("--scales", scales),
                     "channel": channel,
                     "sigmoid": sigmoid,
                 },

@@ -8,29 +8,7 @@ from caffe_compat.evaluation.folders import Scores
 from caffe_compat.evaluation.methods import method_names
 from caffe_compat.evaluation.plots import PLOT_SUFFIXES, check_plot_name, plot
 from caffe_compat.evaluation.reports import CURVE_FILE, read_curve, write_reports
-from caffe_compat.files import refuse_overwriting
-from caffe_compat.media.images import IMAGE_SUFFIXES
-
-_FILE_SUFFIXES = {
-    *IMAGE_SUFFIXES,
-    *[
-        ".json",
-        ".txt",
-        ".csv",
-        ".tsv",
-        ".xlsx",
-        ".md",
-        ".html",
-        ".tex",
-        ".log",
-        ".yaml",
-        ".yml",
-        ".eps",
-        ".ps",
-        ".mat",
-        ".npy",
-    ],
-}
+from caffe_compat.files import PathLike, check_output_folder, refuse_overwriting
 
 
 class Destination:
@@ -41,21 +19,21 @@ class Destination:
     """
 
     def __init__(
-        self, plot_file: Path | None, output: Path | None, earlier: Sequence[Path], inputs: Sequence[Path]
+        self, plot_file: Path | None, output: PathLike | None, earlier: Sequence[Path], inputs: Sequence[Path]
     ) -> None:
-        if output and output.suffix.lower() in PLOT_SUFFIXES and not output.is_dir():
+        if output and str(output).lower().endswith(PLOT_SUFFIXES) and not Path(output).is_dir():
             if plot_file:
                 raise CaffeCompatError(f"-o {output} and --plot {plot_file} both name the plot; give -o a folder")
-            plot_file, output = output, None
-        self.folder = folder = output
+            plot_file, output = Path(output), None
+        self.folder = folder = Path(output) if output else None
         self.plot_file = plot_file or (folder / "plot.pdf" if folder else None)
         if earlier and not self.plot_file:
             raise CaffeCompatError("--compare adds curves to a plot; ask for one with --plot or -o")
-        if folder and _names_a_file(folder):
-            raise CaffeCompatError(
-                f"{folder}: -o takes a folder, or a plot as .png, .svg or .pdf. The scores are printed; "
-                "for a file of them use --json > FILE"
-            )
+        if output:
+            try:
+                check_output_folder(output)
+            except CaffeCompatError as error:
+                raise CaffeCompatError(f"{error}. -o takes a folder or a plot; for scores use --json > FILE") from None
         for parent in self.plot_file.parents if self.plot_file else ():
             if parent.exists() and not parent.is_dir():
                 raise CaffeCompatError(f"{self.plot_file}: cannot be written, because {parent} is a file")
@@ -78,7 +56,3 @@ class Destination:
         if self.plot_file:
             others = {f"{name} (earlier)" if name in results else name: curve for name, curve in self.curves.items()}
             plot(self.plot_file, results, others)
-
-
-def _names_a_file(path: Path) -> bool:
-    return str(path) == "-" or (not path.is_dir() and (path.exists() or path.suffix.lower() in _FILE_SUFFIXES))

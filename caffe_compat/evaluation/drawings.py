@@ -27,7 +27,7 @@ def ink(values: Array, lossy: bool = False) -> Map:
     ground = _ground(values)
     strength = np.minimum(np.abs(values - ground) / np.float32(max(ground, white - ground)), 1)
     faint = (strength > 0) & (strength < _FAINT)
-    if lossy or (faint.mean() > _NOISY_SHARE and (ground > 0 or strength.max() > 2 * _FAINT)):
+    if lossy or (faint.mean() > _NOISY_SHARE and (strength.max() > 2 * _FAINT or ground > white / 2)):
         strength[faint] = 0
     if not (strongest := strength.max()):
         return np.asarray(strength, np.float32)

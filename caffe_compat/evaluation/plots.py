@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Without dates, the same scores give the same file.
 _METADATA = {".png": None, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
-PLOT_SUFFIXES = frozenset(_METADATA)
+PLOT_SUFFIXES = tuple(_METADATA)
 _MOST_NAMED_CLASSES = 40
 _MOST_NUMBERED_CLASSES = 21
 

@@ -5,19 +5,18 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-import cv2
 import numpy as np
-from PIL import Image
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.drawings import PictureKind, ink, kind_of
 from caffe_compat.evaluation.labels import WHITE
 from caffe_compat.evaluation.matlab import read_matlab
 from caffe_compat.evaluation.truth import Truth, as_truth, joined, truth_from_flow, truth_from_mask
-from caffe_compat.files import PathLike, explained, read_bytes
+from caffe_compat.files import PathLike, explained
 from caffe_compat.media import Array, Flow, size_text
 from caffe_compat.media.flow_files import read_flow, read_pfm
-from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_labels, read_map
+from caffe_compat.media.image_files import opened
+from caffe_compat.media.images import IMAGE_SUFFIXES, read_labels, read_map
 
 # Where two files differ only in their suffix, the earlier suffix is the more exact, and wins.
 _MAP_SUFFIXES = (".npy", ".png", ".tif", ".tiff", *sorted(IMAGE_SUFFIXES))
@@ -26,7 +25,8 @@ TRUTH_SUFFIXES = (".mat", ".flo", ".pfm", *_MAP_SUFFIXES)
 
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 ARRAY_SUFFIXES = (".npy", ".mat", ".pfm")
-_DEEP_COLOUR_PNG = b"\x10\x02"  # bytes 24 and 25 of the file: 16 bits, three channels
+_DEEP_COLOUR_PNG = (16, 2)
+_PNG_WITH_ALPHA = ((8, 4), (8, 6))
 _FILES_SAMPLED = 8
 
 
@@ -66,8 +66,7 @@ def read_regions(path: PathLike) -> Array:
         return _read_array(path)
     if path.suffix.lower() in JPEG_SUFFIXES:
         return (read_map(path) >= 0.5) * np.int32(WHITE)
-    labels = read_labels(path)
-    return labels if (alpha := _drawn_in_alpha(path)) is None else (alpha > WHITE // 2) * np.int32(WHITE)
+    return read_labels(path) if (alpha := _drawn_in_alpha(path)) is None else (alpha > WHITE // 2) * np.int32(WHITE)
 
 
 def read_true_flow(path: Path) -> Flow:
@@ -97,13 +96,10 @@ def is_picture(path: Path) -> bool:
 
 
 def is_flow(path: Path) -> bool:
-    with explained("read", path), path.open("rb") as file:
-        start = file.read(26)
-    if path.suffix.lower() == ".png" and start[24:] == _DEEP_COLOUR_PNG:
-        image_size(path)  # refuses a picture that is too large to decode
-        picture = cv2.imdecode(np.frombuffer(read_bytes(path), np.uint8), cv2.IMREAD_UNCHANGED)
-        return picture is None or bool(picture[..., 0].max() <= 1)  # KITTI's blue says which pixels are valid
-    return path.suffix.lower() == ".flo" or start.startswith(b"PF")
+    if _png_samples(path) == _DEEP_COLOUR_PNG:
+        with opened(path) as file:
+            return bool(np.asarray(file.decode())[..., 2].max() <= 1)  # KITTI's blue says which pixels are valid
+    return path.suffix.lower() == ".flo" or _start(path).startswith(b"PF")
 
 
 def picture_kind(paths: Sequence[Path], thick_lines: bool = True) -> PictureKind:
@@ -122,6 +118,16 @@ def picture_kind(paths: Sequence[Path], thick_lines: bool = True) -> PictureKind
 
 def sample_of(paths: Sequence[Path]) -> Sequence[Path]:
     return paths[:: max(-(-len(paths) // _FILES_SAMPLED), 1)]
+
+
+def _start(path: Path) -> bytes:
+    with explained("read", path), path.open("rb") as file:
+        return file.read(26)
+
+
+def _png_samples(path: Path) -> tuple[int, ...]:
+    """A PNG file's bit depth and colour type; nothing for other files."""
+    return tuple(start[24:]) if (start := _start(path)).startswith(b"\x89PNG") else ()
 
 
 def _read_one(path: Path, kind: PictureKind, ignore: Sequence[int]) -> Truth:
@@ -151,16 +157,15 @@ def _read_array(path: Path) -> Array:
 
 
 def _read_tones(path: Path) -> Array:
-    tones = read_map(path)
-    return tones if (alpha := _drawn_in_alpha(path)) is None else alpha / np.float32(WHITE)
+    return read_map(path) if (alpha := _drawn_in_alpha(path)) is None else alpha / np.float32(WHITE)
 
 
 def _drawn_in_alpha(path: Path) -> Array | None:
-    """The alpha channel of a picture that has one colour on a transparent ground, as a drawing program's layer has."""
-    with Image.open(path) as image:  # the callers have decoded it already, so it is sound
-        if image.mode not in ("RGBA", "LA"):
-            return None
-        channels = np.asarray(image)
+    """The alpha channel of a PNG that has one colour on a transparent ground, as a drawing program's layer has."""
+    if _png_samples(path) not in _PNG_WITH_ALPHA:
+        return None
+    with opened(path) as file:
+        channels = np.asarray(file.decode())
     alpha = channels[..., -1]
     colours = channels[alpha > WHITE // 2][:, :-1]
     return alpha if not alpha.all() and (colours == colours[:1]).all() else None

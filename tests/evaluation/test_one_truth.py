@@ -45,6 +45,7 @@ FILES = {
     "zero_on_one.png": drawn(1, 0),
     "fractions.npy": drawn(0, 0.6, np.float32),
     "fractions.tif": drawn(0, 0.6, np.float32),
+    "doubles.tif": drawn(0, 1.001, np.float64),
     "mask.png": MASK,
     "mask.jpg": MASK,
     "mask_of_ones.png": MASK // 255,
