@@ -65,7 +65,9 @@ def command(
     target: Annotated[
         Literal["motion", "objects"] | None, typer.Option(help="Which boundaries. Default: those the model is for.")
     ] = None,
-    scales: Annotated[str | None, typer.Option(help="Average the model over these scales, such as 0.5,1,1.5.")] = None,
+    scales: Annotated[
+        list[str] | None, typer.Option(help="Average the model over these scales, such as 0.5,1,1.5.")
+    ] = None,
     flow: Annotated[str | None, typer.Option(help="As for detect, or `true` for the data set's own flow.")] = None,
     flow_weights: frames.FlowWeights = None,
     boundaries: Annotated[str | None, typer.Option(help="As for segment: the source of a boundary channel.")] = None,
@@ -131,7 +133,7 @@ def command(
                 source,
                 settings,
                 {
-                    "scales": frames.numbers("--scales", scales),
+                    "scales": frames.numbers("--scales", ",".join(scales) if scales else None),
                     "channel": channel,
                     "sigmoid": sigmoid,
                 },
