@@ -30,6 +30,7 @@ def command(
     import json
     from dataclasses import asdict
 
+    from caffe_compat.inference.out_of_memory import out_of_memory_explained
     from caffe_compat.models import ModelSource
     from caffe_compat.training.alone import open_fed_net
     from caffe_compat.training.checks import require_data
@@ -45,8 +46,9 @@ def command(
         partial=partial,
         random_weights=random_weights,
     )
-    fed = open_fed_net(source, "test", device_of(device, gpu), data, changes or ())
-    require_data(fed)
-    scores = score(fed, iterations, precision)
+    with out_of_memory_explained("lower batch_size and raise -iterations, or use --precision fast"):
+        fed = open_fed_net(source, "test", device_of(device, gpu), data, changes or ())
+        require_data(fed)
+        scores = score(fed, iterations, precision)
     lines = [f"{plain(name)} = {value:.6g}" for name, value in scores.outputs.items()]
     print(json.dumps(asdict(scores)) if as_json else "\n".join([*lines, f"Loss: {scores.loss:.6g}"]))

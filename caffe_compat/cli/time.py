@@ -26,6 +26,7 @@ def command(
     partial: options.Partial = False,
 ) -> None:
     """Time each layer's forward and backward pass, as training runs them."""
+    from caffe_compat.inference.out_of_memory import out_of_memory_explained
     from caffe_compat.models import ModelSource
     from caffe_compat.training.alone import open_fed_net
     from caffe_compat.training.memory import keep_freed_memory
@@ -33,8 +34,9 @@ def command(
 
     keep_freed_memory()
     source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins, partial=partial)
-    fed = open_fed_net(source, phase, device_of(device, gpu), data, changes or (), needs_weights=False)
-    times = time_layers(fed, iterations, precision)
+    with out_of_memory_explained("lower batch_size, crop, or use --precision fast"):
+        fed = open_fed_net(source, phase, device_of(device, gpu), data, changes or (), needs_weights=False)
+        times = time_layers(fed, iterations, precision)
     header = ("layer", "type", "forward ms", "backward ms")
     print_table(
         header, [(row.name, row.type, f"{row.forward:.3f}", f"{row.backward:.3f}") for row in times], header[2:]

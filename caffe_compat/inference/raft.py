@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError, import_extra
 from caffe_compat.files import explained
-from caffe_compat.inference.engine.devices import torch_device
+from caffe_compat.inference.engine.devices import torch_device, without_tf32
+from caffe_compat.inference.out_of_memory import out_of_memory_explained
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import check_frames, resize_flow
 from caffe_compat.media.images import resize
@@ -57,7 +58,12 @@ class Raft:
         height, width = max(1, round(full_height * shrink)), max(1, round(full_width * shrink))
         below, right = (max(_SMALLEST_SIDE - side, -side % _STRIDE) for side in (height, width))
         pair = torch.from_numpy(np.stack([resize(frame, height, width) for frame in (first, second)]))
-        with self._lock, torch.inference_mode(), torch.autocast(self.device.type, enabled=self.half):
+        with (
+            self._lock,
+            torch.inference_mode(),
+            torch.autocast(self.device.type, enabled=True) if self.half else without_tf32(self.device),
+            out_of_memory_explained("free some, or give RAFT smaller frames"),
+        ):
             pair = pair.to(self.device).permute(0, 3, 1, 2) / 127.5 - 1
             pair = functional.pad(pair, (0, right, 0, below), mode="replicate").contiguous()
             flow = self.model(pair[:1], pair[1:])[-1][0, :, :height, :width]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.base import Layer, Shape, canonical_axis, refuse_fields, require_positive, show_shape
 from caffe_compat.layers.fillers import read_blob
-from caffe_compat.layers.indices import checked_indices
+from caffe_compat.layers.index_guard import guarded_indices
 from caffe_compat.layers.losses import Loss
 from caffe_compat.layers.registry import register_layer
 from caffe_compat.schema.messages import enum_name
@@ -32,15 +32,18 @@ def require_labels(scores: Sequence[int], labels: Sequence[int], axis: int) -> N
 def flat_labels(scores: Tensor, labels: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor | None]:
     """The labels with 0 in place of those ignored, and which ones are not."""
     require_labels(scores.shape, labels.shape, axis)
-    labels = checked_indices(labels, scores.shape[axis], "label", ignored).flatten()
+    labels = guarded_indices(labels, scores.shape[axis], "label", ignored).flatten()
     valid = None if ignored is None else labels != ignored
     return labels if valid is None else labels * valid, valid
 
 
+def score_rows(scores: Tensor, axis: int) -> Tensor:
+    return scores.movedim(axis, -1).reshape(-1, scores.shape[axis]).float()
+
+
 def as_rows(scores: Tensor, labels: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """A row of scores for each label, and `flat_labels`."""
-    rows = scores.movedim(axis, -1).reshape(-1, scores.shape[axis]).float()
-    return rows, *flat_labels(scores, labels, axis, ignored)
+    return score_rows(scores, axis), *flat_labels(scores, labels, axis, ignored)
 
 
 def _floored(values: Tensor, least: float) -> Tensor:
@@ -169,7 +172,10 @@ class HingeLoss(ItemLoss):
 
 @register_layer("Accuracy")
 class Accuracy(Layer):
-    """The share of labels among the `top_k` scores, where a tie counts against. A second top has it for each class."""
+    """The share of labels among the `top_k` scores, where a tie counts against. A second top has it for each class.
+
+    As in Caffe 1.0, a label that is no class and is not ignored counts as wrong. SegNet's void pixels are such labels.
+    """
 
     bottoms = (2, 2)
     tops = (1, 2)
@@ -191,13 +197,14 @@ class Accuracy(Layer):
         return classes != labels
 
     def forward(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        rows, labels, valid = as_rows(scores.detach(), labels, self.axis, self.ignored)
-        classes, labels = torch.arange(rows.shape[1], device=rows.device), labels[:, None]
-        own = rows.gather(1, labels)
+        require_labels(scores.shape, labels.shape, self.axis)
+        rows, labels = score_rows(scores.detach(), self.axis), labels.detach().long().reshape(-1, 1)
+        classes, known = torch.arange(rows.shape[1], device=rows.device), (labels >= 0) & (labels < rows.shape[1])
+        own = rows.gather(1, labels * known)
         # Written so that a NaN score is never right.
         behind = (rows < own) | ((rows == own) & ~self.wins_tie(classes, labels))
-        right = behind.sum(1, keepdim=True) > rows.shape[1] - self.count
-        counted = torch.ones_like(right) if valid is None else valid[:, None]
+        right = known & (behind.sum(1, keepdim=True) > rows.shape[1] - self.count)
+        counted = torch.ones_like(right) if self.ignored is None else labels != self.ignored
         overall = (right & counted).sum() / counted.sum().clamp(min=1)
         if len(self.spec.top) == 1:
             return (overall,)

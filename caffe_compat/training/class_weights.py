@@ -12,6 +12,7 @@ from caffe_compat.layers.base import canonical_axis
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import Definition
 from caffe_compat.threads import in_threads
+from caffe_compat.training.progress import with_progress
 
 logger = logging.getLogger(__name__)
 
@@ -64,4 +65,5 @@ def _labels(feed: Feed, top: str) -> Iterable[Array]:
     samples, column = stream.samples, list(stream.samples.layer.top).index(top)
     with located(stream.place):
         indices = spread(len(samples), _COUNTED_SAMPLES)
-        yield from in_threads(lambda index: samples.sample(index, np.random.default_rng(index))[column], indices)
+        labels = in_threads(lambda index: samples.sample(index, np.random.default_rng(index))[column], indices)
+        yield from with_progress(labels, len(indices), "Counting classes")

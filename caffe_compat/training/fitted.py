@@ -9,6 +9,7 @@ from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.training.nets import matching
+from caffe_compat.training.progress import with_progress
 from caffe_compat.training.solver import Solver
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ def fit_layers(solver: Solver) -> bool:
         assert isinstance(step.layer, Fitted)
         solver.prepare()
         logger.info("Fitting %r to %d batches", step.layer.spec.name, batches)
-        runs = (net.run(batch, step.bottoms) for batch in solver.batches(batches))
+        runs = (
+            net.run(batch, step.bottoms) for batch in with_progress(solver.batches(batches), batches, "Reading batches")
+        )
         with net.blaming(step.layer.spec):
             step.layer.grow((tuple(blobs[name] for name in step.bottoms) for blobs in runs), solver.run.seed)
         solver.run.batches += batches

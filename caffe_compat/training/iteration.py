@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.inference.engine.devices import without_tf32
 from caffe_compat.net import Net, laid_out
 from caffe_compat.schema.messages import Message
 from caffe_compat.training.nets import FedNet, matching
@@ -30,17 +32,28 @@ def lower_precision(precision: str, device: torch.device) -> AbstractContextMana
 @contextmanager
 def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
     """In `exact`, a GPU computes in true float32 and in a fixed order, as far as cuDNN decides."""
-    exact = precision == "exact"
-    flags = torch.backends.cudnn.flags(enabled=True, deterministic=exact, allow_tf32=not exact)
-    with flags if device.type == "cuda" else nullcontext():
+    if precision != "exact" or device.type != "cuda":
         yield
+        return
+    # Not `cudnn.flags`, which reads and sets the older TF32 flag.
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        with without_tf32(device):
+            yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
 
 
 def seed_layers(device: torch.device, seed: int) -> None:
     """Seed the one generator that Dropout and its like draw from on that device."""
-    (torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator).manual_seed(
-        seed
-    )
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(seed)
+
+
+def mean_of_passes(values: list[Tensor]) -> Tensor:
+    return values[0] if len(values) == 1 else torch.stack(values).mean(0)
 
 
 def scalar_outputs(net: Net) -> list[str]:
@@ -98,18 +111,23 @@ class Iteration:
             warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
             self.parallel = DistributedDataParallel(self.forward, find_unused_parameters=True)
 
-    def __call__(self, batches: Sequence[Mapping[str, Tensor]], seeds: Sequence[int] = ()) -> Tensor:
-        """`seeds`, if given, are for each pass's random layers."""
+    def __call__(self, batches: Sequence[Mapping[str, Tensor]], seeds: Sequence[int]) -> Tensor:
+        """`seeds` are for each pass's random layers."""
         values = []
-        for number, batch in enumerate(batches):
-            if seeds:
-                seed_layers(self.feed.device, seeds[number])
-            for weights in self.overwritten if number else self.differentiated:
-                weights.grad = None
-            with self.parallel.no_sync() if self.parallel and number < len(batches) - 1 else nullcontext():
-                loss, reported = (self.parallel or self.forward)(self.feed.prepare(batch))
-                if loss.requires_grad:
-                    loss.backward()
-            values.append(reported)
-        self.updater.apply(self.team.size)
-        return values[0] if len(values) == 1 else torch.stack(values).mean(0)
+        for number, seed in enumerate(seeds):
+            seed_layers(self.feed.device, seed)
+            values.append(self.run_pass(batches, number))
+        return mean_of_passes(values)
+
+    def run_pass(self, batches: Sequence[Mapping[str, Tensor]], number: int) -> Tensor:
+        """Forward and backward on one of `batches`. The first pass clears the gradients, and the last applies them."""
+        is_last = number == len(batches) - 1
+        for weights in self.overwritten if number else self.differentiated:
+            weights.grad = None
+        with self.parallel.no_sync() if self.parallel and not is_last else nullcontext():
+            loss, reported = (self.parallel or self.forward)(self.feed.prepare(batches[number]))
+            if loss.requires_grad:
+                loss.backward()
+        if is_last:
+            self.updater.apply(self.team.size)
+        return cast(Tensor, reported)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from caffe_compat.converters.fitting import weighted_layers
+from caffe_compat.converters.fitting import parameters_of, weighted_layers
 from caffe_compat.data.loader import Feed
 from caffe_compat.data.locations import data_settings, locate, move_data
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
@@ -180,7 +180,7 @@ def move(net: Net, device: torch.device) -> None:
 
 def share_weights(net: Net, trained: Net) -> None:
     """Make `net` use the very weights of `trained`, in the layers whose names they have in common."""
-    theirs, shared = weighted_layers(trained), dict[torch.Tensor, torch.Tensor]()
+    theirs, shared = weighted_layers(trained), dict[torch.Tensor, torch.nn.Parameter]()
     layers = weighted_layers(net)
     for key in layers.keys() & theirs.keys():
         shapes = [" and ".join(show_shape(blob.shape) for blob in each[key].blobs) for each in (layers, theirs)]
@@ -189,7 +189,8 @@ def share_weights(net: Net, trained: Net) -> None:
                 f"{net.definition.origin}: {describe(layers[key].spec)}: its weights are {shapes[0]} in testing but "
                 f"{shapes[1]} in training; do the two data layers give the same size?"
             )
-        shared.update(zip(layers[key].blobs, theirs[key].blobs, strict=True))
+        shared.update(zip(parameters_of(layers[key]), parameters_of(theirs[key]), strict=True))
     for layer in layers.values():
-        for index, blob in enumerate(layer.blobs):
-            layer.blobs[index] = shared.get(blob, blob)
+        for index, blob in enumerate(parameters_of(layer)):
+            if blob in shared:
+                layer.share_blob(index, shared[blob])

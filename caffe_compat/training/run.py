@@ -10,11 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
-import torch
-
 from caffe_compat.converters.formats import read_weights, write_weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, refuse_overwriting
+from caffe_compat.inference.out_of_memory import out_of_memory_explained
 from caffe_compat.schema.messages import copied
 from caffe_compat.training import nets
 from caffe_compat.training.checks import require_data, require_live_weights, require_loss
@@ -30,6 +29,8 @@ from caffe_compat.training.statistics import uses_batch_statistics
 logger = logging.getLogger(__name__)
 
 Watch = Callable[[Solver], AbstractContextManager[object]]
+
+_MEMORY_ADVICE = "lower batch_size and raise iter_size, crop, or use --precision fast"
 
 
 class Interrupted(CaffeCompatError):
@@ -49,7 +50,7 @@ def train(
     snapshot = snapshot or (_latest(stages) if resume else None)
     first = _stage_of(snapshot, stages)
     _refuse_overwriting_start(settings, stages)
-    with _leader_speaks():
+    with _leader_speaks(), out_of_memory_explained(_MEMORY_ADVICE):
         for stage in stages[first + 1 :]:
             nets.check_sources(stage)
         for number, stage in enumerate(stages[first:], first):
@@ -114,10 +115,9 @@ def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: 
             folded = last and any(map(uses_batch_statistics, layers))
             logger.info("Wrote %s%s", result, ", for BN layers with bn_mode: INFERENCE" * folded)
         solver.team.from_leader(None)  # the next stage reads it
-    except torch.OutOfMemoryError as error:
-        raise CaffeCompatError(
-            f"{solver.device} is out of memory; lower batch_size and raise iter_size, crop, or use --precision fast"
-        ) from error
+        if not only_fitted:
+            seconds, loss = solver.run.seconds, solver.journal.loss
+            logger.info("Done: %d iterations in %.1f s, loss = %.6g", solver.iter, seconds, loss)
     finally:
         solver.close()
 
@@ -152,7 +152,6 @@ def _descend(solver: Solver, watch: Watch | None) -> None:
         raise Interrupted(
             f"stopped at iteration {solver.iter}; go on with --resume, or -snapshot {solver.last_snapshot}"
         )
-    logger.info("Done: %d iterations in %.1f s, loss = %.6g", solver.iter, solver.run.seconds, solver.journal.loss)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from caffe_compat.converters.stored import Blob, Weights
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike
+from caffe_compat.layers.index_guard import DeferredChecks
 from caffe_compat.net import laid_out
 from caffe_compat.schema.messages import copied, pb
 from caffe_compat.training import nets, schedule
@@ -85,6 +86,7 @@ class Solver:
         self._tests: dict[int, nets.FedNet] = {}
         self._average: list[Tensor] = []
         self._unseen: list[tuple[Record, Tensor]] = []
+        self._checks = DeferredChecks()
         self._last_look = time.monotonic()
         self._prepared = False
         self._iterations_here = 0
@@ -195,11 +197,8 @@ class Solver:
         numbers = range(self.run.batches, self.run.batches + self.param.iter_size * self.team.size)
         seeds = [self._seed(0, number) for number in numbers[self.team.rank :: self.team.size]]
         batches = [{**self.inputs, **self.feed.read()} for _ in seeds]
-        if self.replayer and not self.keep:
-            seed_layers(self.device, seeds[0])
-            values = self.replayer(batches)
-        else:
-            values = iteration(batches, seeds)
+        with self._checks.collecting():
+            values = (self.replayer if self.replayer and not self.keep else iteration)(batches, seeds)
         self.blobs = iteration.forward.kept
         self._unseen.append((Record(self.iter, self.run.seconds, rate, done), values))
         self.run.batches = numbers.stop
@@ -235,6 +234,8 @@ class Solver:
         if not self._unseen:
             return
         unseen, self._unseen = self._unseen, []
+        with located(self.net.definition.origin):
+            self._checks.check()
         rows = self.team.mean(torch.stack([values for _, values in unseen]).cpu()).tolist()
         self._last_look = time.monotonic()
         for (record, _), (loss, *outputs) in zip(unseen, rows, strict=True):
@@ -286,12 +287,15 @@ class Solver:
             self._require_finite(weights, history)
             step = schedule.steps_taken(self.param, max(self.iter - 1, 0))
             state = State(self.iter, str(weights_path), history, step, self.run, list(map(_array, self._average)))
-            write_weights(weights_path, weights)
+            self._write_snapshot_weights(weights_path, weights)
             write_state(state_path, state)
             self.journal.save()
             logger.info("Wrote %s and %s", weights_path, state_path.name)
         self.last_snapshot = state_path
         return state_path
+
+    def _write_snapshot_weights(self, path: Path, weights: Weights) -> None:
+        write_weights(path, weights)
 
     def _require_finite(self, weights: Weights, more: Sequence[Blob] = ()) -> None:
         if not all(np.isfinite(blob).all() for blobs in (*weights.blobs.values(), more) for blob in blobs):
@@ -339,16 +343,17 @@ class Solver:
         `for_inference` also folds the statistics of the SegNet fork's BN layers into their scale and shift.
         """
         if self._average:
+            logger.info("Taking the mean of the weights of the last %d iterations", self.run.averaged)
             torch._foreach_copy_(self.iteration.updater.weights, self._average)
         weights = weights_of(self.net)
         weights.blobs = {key: [blob.copy() for blob in blobs] for key, blobs in weights.blobs.items()}
         types = ["BN"] if for_inference else []
         if self._average or self.param.HasField("statistics_iter"):
             types.append("BatchNorm")
-        precision = self.param.precision
+        precision, count = self.param.precision, self.param.statistics_iter
         with arithmetic(precision, self.device), lower_precision(precision, self.device), self._own_random_state():
             seed_layers(self.device, self._seed(2))
-            weights.blobs |= measured_blobs(self.net, self.batches(self.param.statistics_iter), types)
+            weights.blobs |= measured_blobs(self.net, self.batches(count), count, types)
         self._require_finite(weights)
         return weights
 

@@ -1,5 +1,6 @@
 """Measuring normalisation statistics anew, for weights that are final."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ from caffe_compat.converters.stored import Blob
 from caffe_compat.layers.base import Layer
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import pb
+from caffe_compat.training.progress import with_progress
+
+logger = logging.getLogger(__name__)
 
 _SEGNET_EPSILON = 1e-9
 
@@ -24,16 +28,21 @@ def uses_batch_statistics(layer: Layer) -> bool:
 
 
 @torch.no_grad()
-def measured_blobs(net: Net, batches: Iterable[Mapping[str, Tensor]], types: Iterable[str]) -> dict[str, list[Blob]]:
+def measured_blobs(
+    net: Net, batches: Iterable[Mapping[str, Tensor]], count: int, types: Iterable[str]
+) -> dict[str, list[Blob]]:
     """The blobs for inference of the layers of those `types` that normalise by their batch.
 
-    BatchNorm gets the mean over `batches` of their means and variances. The SegNet fork's BN has no place for those,
-    so they are folded into its scale and shift, which is what its INFERENCE mode expects.
+    BatchNorm gets the mean over the `count` batches of their means and variances. The SegNet fork's BN has no place for
+    those, so they are folded into its scale and shift, which is what its INFERENCE mode expects.
     """
     layers = {key: layer for key, layer in weighted_layers(net).items() if layer.spec.type in types}
     layers = {key: layer for key, layer in layers.items() if uses_batch_statistics(layer)}
     if not layers:
         return {}
+    logger.info(
+        "Measuring the statistics of %d normalisation layers on %d batches (statistics_iter)", len(layers), count
+    )
     seen: dict[Layer, list[Tensor]] = {layer: [] for layer in layers.values()}
 
     def note(layer: Any, bottoms: tuple[Tensor, ...]) -> None:
@@ -44,7 +53,7 @@ def measured_blobs(net: Net, batches: Iterable[Mapping[str, Tensor]], types: Ite
     hooks = [layer.register_forward_pre_hook(note) for layer in seen]
     tops = [layer.spec.top[0] for layer in seen]
     try:
-        for batch in batches:
+        for batch in with_progress(batches, count, "Measuring statistics"):
             net.run(batch, tops)
     finally:
         for hook in hooks:

@@ -12,6 +12,7 @@ from caffe_compat.layers.base import Source
 from caffe_compat.net import Step, laid_out
 from caffe_compat.training.iteration import arithmetic, lower_precision
 from caffe_compat.training.nets import FedNet
+from caffe_compat.training.progress import with_progress
 
 
 @dataclass
@@ -29,7 +30,9 @@ def time_layers(fed: FedNet, iterations: int, precision: str = "exact") -> list[
     device = fed.feed.device
     with arithmetic(precision, device):
         _time_pass(fed, precision, 1)
-        passes = [_time_pass(fed, precision, iterations) for _ in range(iterations)]
+        passes = [
+            _time_pass(fed, precision, iterations) for _ in with_progress(range(iterations), iterations, "Timing")
+        ]
     return [
         LayerTime(rows[0].name, rows[0].type, sum(row.forward for row in rows), sum(row.backward for row in rows))
         for rows in zip(*passes, strict=True)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
@@ -23,6 +25,11 @@ MIDDLES = {
     'layer { name: "scale" type: "Scale" bottom: "first" top: "first" scale_param { bias_term: true } }',
     "drop": 'layer { name: "drop" type: "Dropout" bottom: "first" top: "first" dropout_param { dropout_ratio: 0.2 } }',
 }
+CLASSIFIER = """
+layer { name: "in" type: "Input" top: "x" top: "label" input_param { shape { dim: [4, 4] } shape { dim: 4 } } }
+layer { name: "fc" type: "InnerProduct" bottom: "x" top: "fc" inner_product_param { num_output: 3 } }
+layer { name: "loss" type: "SoftmaxWithLoss" bottom: "fc" bottom: "label" top: "loss" }
+"""
 SOLVER = """net: "net.prototxt" base_lr: 0.002 momentum: 0.9 weight_decay: 0.01 max_iter: 8
 snapshot_prefix: "out/run" workers: 0 solver_mode: CPU
 """
@@ -49,6 +56,24 @@ def project(tmp_path, monkeypatch):
 
     settings()
     return settings
+
+
+@pytest.fixture
+def classifier(project, tmp_path):
+    """Makes a solver for three classes, whose `inputs` hold one batch."""
+
+    def solver(*changes, device="cpu"):
+        import torch
+
+        from caffe_compat.training.solver import Solver
+
+        settings = project(*changes)
+        (tmp_path / "net.prototxt").write_text(CLASSIFIER)
+        made = Solver(replace(settings, device=device))
+        made.inputs = {"x": torch.eye(4), "label": torch.tensor([0.0, 1, 2, 1])}
+        return made
+
+    return solver
 
 
 @pytest.fixture
