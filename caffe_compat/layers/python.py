@@ -3,7 +3,8 @@
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
@@ -16,12 +17,17 @@ from caffe_compat.errors import CaffeCompatError, suggest
 from caffe_compat.layers.base import Layer, Shape
 from caffe_compat.layers.host_blob import Blob, BlobVec
 from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.weight_blob import WeightVec, syncing
 from caffe_compat.schema.messages import Message
 
 # The modules that were loaded as plugins, by their files' names.
 PLUGIN_MODULES: dict[str, ModuleType] = {}
-# Set by pycaffe, whose users expect it to import what a prototxt names and to let their own errors through.
+# Set by pycaffe, whose users expect it to import what a prototxt names.
 IN_PYCAFFE: ContextVar[bool] = ContextVar("in_pycaffe", default=False)
+
+
+class UserLayerError(CaffeCompatError):
+    """An exception in a Python layer's own code, which is its `__cause__`."""
 
 
 class UserLayer:
@@ -29,6 +35,7 @@ class UserLayer:
 
     type = "Python"
     param_str: str
+    param_str_: str  # its name in the Faster R-CNN fork
     phase: int
     blobs: BlobVec
 
@@ -55,76 +62,96 @@ class Python(Layer):
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.python_param
-        self._in_pycaffe = IN_PYCAFFE.get()
-        self._lock = threading.Lock()  # the user's object holds one pass at a time
+        self._lock = threading.RLock()  # the user's object holds one pass at a time
         self.register_buffer("_device_marker", torch.empty(0), persistent=False)
         self.user = self._calling(_find_class(settings), self.spec)
-        self.user.param_str, self.user.phase, self.user.blobs = settings.param_str, self.spec.phase, BlobVec()
+        self.user.param_str = self.user.param_str_ = settings.param_str
+        self.user.phase, self.user.blobs = self.spec.phase, BlobVec()
         self.bottom = BlobVec(map(Blob, bottoms))
         # A layer that works in place has the same blob on both sides.
         named = dict(zip(self.spec.bottom, self.bottom, strict=True))
         self.top = BlobVec(named.get(name, Blob()) for name in self.spec.top)
         self._calling(self.user.setup, self.bottom, self.top)
-        for blob in self.user.blobs:
+        self._calling(self.user.reshape, self.bottom, self.top)
+        self._just_reshaped = True
+        self._adopt_weights(self.user.blobs)
+
+    def _adopt_weights(self, declared: BlobVec) -> None:
+        """The parameters take over the blobs' memory, since the user's object may keep those blobs or their arrays."""
+        for index, blob in enumerate(declared):
             self.add_blob(blob.shape, torch.tensor(blob.data))
+            self.blobs[index].data = torch.from_numpy(blob.data)
+        self.user.blobs = self.host_blobs = WeightVec(self)
+        for weights, blob in zip(self.host_blobs, declared, strict=True):
+            weights.gradients = blob.gradients
+            weights.data = blob.data  # ties the array to the parameter before that can move to a GPU
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        with self._lock:
-            for blob, shape in zip(self.bottom, bottoms, strict=True):
-                blob.reshape(*shape)
-            self._calling(self.user.reshape, self.bottom, self.top)
+        with self._lock, syncing(self.host_blobs.weights):
+            if not self._just_reshaped:  # Caffe calls it once in setting up, and data layers may count on that
+                for blob, shape in zip(self.bottom, bottoms, strict=True):
+                    blob.reshape(*shape)
+                self._calling(self.user.reshape, self.bottom, self.top)
+            self._just_reshaped = False
             return [blob.shape for blob in self.top]
 
     def forward(self, *bottoms: Tensor) -> tuple[Tensor, ...]:
         tops: tuple[Tensor, ...] = _UserPass.apply(self, *bottoms, *self.blobs)  # type: ignore[no-untyped-call]
         return tops
 
-    def run_forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        device = self.get_buffer("_device_marker").device
-        with self._lock:
-            for blob, tensor in zip([*self.bottom, *self.user.blobs], inputs, strict=True):
-                blob.assign(tensor)
+    def run_forward(self, bottoms: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        with self._holding(self.bottom, bottoms) as device:
             self._calling(self.user.reshape, self.bottom, self.top)
             self._calling(self.user.forward, self.bottom, self.top)
-            for blob, weights in zip(self.user.blobs, self.blobs, strict=True):  # it may keep statistics there
-                weights.data.copy_(torch.from_numpy(blob.data))
             return tuple(torch.tensor(blob.data, device=device) for blob in self.top)
 
     def run_backward(self, saved: Sequence[Tensor], gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
-        """`saved` has the bottoms and the tops of the pass; `wanted` and the result are for bottoms and weights."""
-        inputs = [*self.bottom, *self.user.blobs]
-        with self._lock:
-            for blob, tensor in zip([*self.bottom, *self.top], saved, strict=True):
-                blob.assign(tensor)
-            for blob in inputs:
+        """The `wanted` bottoms' gradients, given the pass's bottoms and tops. The weights' go to their `diff`."""
+        with self._holding([*self.bottom, *self.top], saved) as device:
+            for blob in self.bottom:
                 blob.diff.fill(0)
             for blob, gradient in zip(self.top, gradients, strict=True):
                 blob.gradients.write(gradient)
-            self._calling(self.user.backward, self.top, list(wanted[: len(self.bottom)]), self.bottom)
-            device = self.get_buffer("_device_marker").device
-            return [torch.tensor(b.diff, device=device) if w else None for b, w in zip(inputs, wanted, strict=True)]
+            self._calling(self.user.backward, self.top, list(wanted), self.bottom)
+            pairs = zip(self.bottom, wanted, strict=True)
+            return [torch.tensor(blob.diff, device=device) if on else None for blob, on in pairs]
+
+    def run_autograd(self, saved: Sequence[Tensor], gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
+        """As `run_backward`, but `wanted` and the result go on with the weights."""
+        with self._lock:
+            for blob in self.host_blobs:
+                blob.diff.fill(0)
+            found = self.run_backward(saved, gradients, wanted[: len(self.bottom)])
+            weights = zip(self.host_blobs.weights, wanted[len(found) :], strict=True)
+            return found + [torch.tensor(blob.diff, device=blob.tensor.device) if on else None for blob, on in weights]
+
+    @contextmanager
+    def _holding(self, blobs: Sequence[Blob], values: Sequence[Tensor]) -> Iterator[torch.device]:
+        """Meanwhile the user's object sees these values and the current weights. Gives the device for its results."""
+        with self._lock, syncing(self.host_blobs.weights):
+            for blob, tensor in zip(blobs, values, strict=True):
+                blob.assign(tensor)
+            yield self.get_buffer("_device_marker").device
 
     def _calling(self, method: Any, *arguments: Any) -> Any:
         try:
             return method(*arguments)
         except Exception as error:
-            if self._in_pycaffe:
-                raise
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise CaffeCompatError(f"{frame.filename}: line {frame.lineno}: {type(error).__name__}: {error}") from error
+            raise UserLayerError(f"{frame.filename}: line {frame.lineno}: {type(error).__name__}: {error}") from error
 
 
 class _UserPass(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, layer: Python, *inputs: Tensor) -> tuple[Tensor, ...]:
-        tops = layer.run_forward(inputs)
+        tops = layer.run_forward(inputs[: len(layer.bottom)])
         context.layer = layer
         context.save_for_backward(*inputs[: len(layer.bottom)], *tops)
         return tops
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        return None, *context.layer.run_backward(context.saved_tensors, gradients, context.needs_input_grad[1:])
+        return None, *context.layer.run_autograd(context.saved_tensors, gradients, context.needs_input_grad[1:])
 
 
 def _find_class(settings: Message) -> type[UserLayer]:

@@ -29,7 +29,7 @@ __all__ = ["TEST", "TRAIN", "NetSpec", "io", "layers", "params", "proto", "to_pr
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("coord_map", "draw", "io"):
+    if name in ("_caffe", "coord_map", "draw", "io", "pycaffe"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -48,16 +48,23 @@ class _Box:
     parents: list[int] = field(default_factory=list)
 
 
-def draw_net(caffe_net: Message, rankdir: str = "LR", ext: str = "png", phase: int | None = None) -> bytes:
-    """A NetParameter's picture, as the content of a file. With no `phase`, the layers of both are drawn."""
+def draw_net(
+    caffe_net: Message, rankdir: str = "LR", ext: str = "png", phase: int | None = None, display_lrm: bool = False
+) -> bytes:
+    """A NetParameter's picture, as the content of a file.
+
+    With no `phase`, the layers of both are drawn. `display_lrm` adds each layer's learning rate multipliers.
+    """
     net = copied(caffe_net)
     upgrade_syntax(net)
     layers = net.layer if phase is None else active_layers(net, net_state(net, pb.Phase.Name(phase)))
-    return render(layers, ext, rankdir)
+    return render(layers, ext, rankdir, with_rates=display_lrm)
 
 
-def draw_net_to_file(caffe_net: Message, filename: PathLike, rankdir: str = "LR", phase: int | None = None) -> None:
-    write_bytes(filename, draw_net(caffe_net, rankdir, Path(filename).suffix[1:], phase))
+def draw_net_to_file(
+    caffe_net: Message, filename: PathLike, rankdir: str = "LR", phase: int | None = None, display_lrm: bool = False
+) -> None:
+    write_bytes(filename, draw_net(caffe_net, rankdir, Path(filename).suffix[1:], phase, display_lrm))
 
 
 def draw_model(source: ModelSource, output: Path, phase: str, direction: str, shapes: Iterable[str] = ()) -> None:
@@ -84,11 +91,13 @@ def draw_model(source: ModelSource, output: Path, phase: str, direction: str, sh
         write_bytes(output, render(specs, output.suffix[1:], direction, sizes))
 
 
-def render(layers: Sequence[Message], kind: str, direction: str = "TB", shapes: Shapes | None = None) -> bytes:
+def render(
+    layers: Sequence[Message], kind: str, direction: str = "TB", shapes: Shapes | None = None, with_rates: bool = False
+) -> bytes:
     _check_options(kind, direction)
     if not layers:
         raise CaffeCompatError("there are no Caffe layers to draw")
-    boxes = _boxes(layers, shapes or [()] * len(layers))
+    boxes = _boxes(layers, shapes or [()] * len(layers), with_rates)
     return _dot(boxes, direction) if kind.lower() == "dot" else _picture(boxes, kind.lower(), direction)
 
 
@@ -99,22 +108,25 @@ def _check_options(kind: str, direction: str) -> None:
         raise CaffeCompatError(f"no direction {direction!r}; there are {listing(DIRECTIONS)}")
 
 
-def _boxes(layers: Sequence[Message], shapes: Shapes) -> list[_Box]:
+def _boxes(layers: Sequence[Message], shapes: Shapes, with_rates: bool) -> list[_Box]:
     boxes: list[_Box] = []
     makers: dict[str, list[int]] = {}
     read: set[int] = set()
     for layer, top_shapes in zip(layers, shapes, strict=True):
         bottoms = layer.bottom[:2] if layer.type == "Upsample" else layer.bottom  # a third only gives the size
         parents = [box for name in bottoms for box in makers.get(name, ())]
+        rates = (
+            ["lr_mult " + ", ".join(f"{each.lr_mult:g}" for each in layer.param)] if with_rates and layer.param else []
+        )
         in_place = len(parents) == 1 and layer.top == layer.bottom and parents[0] not in read
         if in_place and len(boxes[parents[0]].lines) < _MOST_LINES:
-            boxes[parents[0]].lines.append(_line(f"+ {layer.name} ({layer.type})"))
+            boxes[parents[0]].lines += map(_line, [f"+ {layer.name} ({layer.type})", *rates])
             continue
         tops = [
             ("" if top == layer.name else f"{top} ") + "x".join(map(str, shape))
             for top, shape in zip(layer.top, top_shapes or [()] * len(layer.top), strict=True)
         ]
-        lines = [layer.name, _settings(layer), *(f"→ {top.strip()}" for top in tops[: _MOST_LINES - 2] if top)]
+        lines = [layer.name, _settings(layer), *rates, *(f"→ {top.strip()}" for top in tops[: _MOST_LINES - 2] if top)]
         colour = next((colour for word, colour in _COLOURS.items() if word in layer.type), _OTHER_COLOUR)
         for top in layer.top:  # the data layers of two phases make the same blob
             makers[top] = [*([] if layer.bottom else makers.get(top, [])), len(boxes)]

@@ -3,7 +3,6 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 
 import caffe_compat.net
-from caffe_compat.converters.caffemodel import write_caffemodel
 from caffe_compat.converters.fitting import Fit, apply_weights, weights_of
 from caffe_compat.converters.formats import read_weights
 from caffe_compat.converters.hdf5 import write_hdf5
@@ -22,13 +20,15 @@ from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.files import PathLike
 from caffe_compat.layers.host_blob import Array, Blob, BlobVec
-from caffe_compat.layers.python import IN_PYCAFFE, Python
+from caffe_compat.layers.python import Python
 from caffe_compat.layers.python import UserLayer as Layer
+from caffe_compat.layers.weight_blob import WeightBlob
 from caffe_compat.models import ModelSource
 from caffe_compat.pycaffe import TEST, TRAIN, process
+from caffe_compat.pycaffe.calls import as_pycaffe
 from caffe_compat.pycaffe.passes import Passes
-from caffe_compat.pycaffe.shortcut import Shortcut
-from caffe_compat.pycaffe.weight_blob import WeightBlob
+from caffe_compat.pycaffe.saving import save_caffemodel
+from caffe_compat.pycaffe.shortcut import Shortcut, file_digests
 from caffe_compat.pycaffe.wiring import Node
 from caffe_compat.schema.definition import read_definition
 from caffe_compat.schema.state import net_state
@@ -47,20 +47,8 @@ class LayerView:
     blobs: BlobVec
 
 
-@contextmanager
-def importing_python_layers() -> Iterator[None]:
-    token = IN_PYCAFFE.set(True)
-    try:
-        yield
-    finally:
-        IN_PYCAFFE.reset(token)
-
-
 class Net:
-    """`Net(prototxt, phase, weights=...)`, or the older `Net(prototxt, weights, phase)`.
-
-    `module` is the torch module that does the work.
-    """
+    """`Net(prototxt, phase, weights=...)`, or the older `Net(prototxt, weights, phase)`."""
 
     outputs: list[str]
     _shortcut: Shortcut | None = None
@@ -82,22 +70,22 @@ class Net:
         if phase not in (TRAIN, TEST):
             raise CaffeCompatError(f"{network_file}: give the phase, caffe.TRAIN or caffe.TEST")
         read_prototxt(network_file)
+        files = [Path(path).absolute() for path in (network_file, weights or "")]
+        digests = file_digests(*files) if weights is not None and phase == TEST else None
         stored = None if weights is None else read_weights(weights)
         types = stored.types.values() if stored else ()
         definition = read_definition(network_file, dialect or process.settings.dialect, types)
         state = ("train" if phase == TRAIN else "test", level, tuple(stages or ()))
-        with importing_python_layers():
+        with as_pycaffe():
             feed = Feed(definition, net_state(definition.proto, *state), seed=process.settings.seed)
             module = caffe_compat.net.Net(definition, *state, feed.shapes, fill=stored is None)
         self._attach(Passes(module, feed))
         if stored:
             fit = self._copy(stored)
             module.fill(fit.unset)
-            if weights is not None and phase == TEST and not fit.unset:
-                source = ModelSource(
-                    Path(network_file), Path(weights), definition.dialect, level, state[2], partial=True
-                )
-                self._shortcut = Shortcut(self.passes, source, self.outputs)
+            if digests and not fit.unset:
+                source = ModelSource(files[0], files[1], definition.dialect, level, state[2], partial=True)
+                self._shortcut = Shortcut(self._passes, source, digests, self.outputs)
 
     @classmethod
     def around(cls, passes: Passes) -> "Net":
@@ -107,11 +95,11 @@ class Net:
         return net
 
     def _attach(self, passes: Passes) -> None:
-        self.module, self.passes = passes.module, passes
+        self._module, self._passes = passes.module, passes
         self.blobs: OrderedDict[str, Blob] = OrderedDict(passes.blobs)
         self._layer_names = [node.name for node in passes.nodes]
         self._blob_names = list(self.blobs)
-        weights = [BlobVec(passes.weights_of(node)) for node in passes.nodes]
+        weights = [passes.layer_weights[node.step.layer] if node.step else BlobVec() for node in passes.nodes]
         self.layers = [_layer_view(node, blobs) for node, blobs in zip(passes.nodes, weights, strict=True)]
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
         self.params = OrderedDict(pair for pair in zip(self._layer_names, weights, strict=True) if pair[1])
@@ -125,10 +113,29 @@ class Net:
             unread.difference_update(node.bottoms)
             unread.update(node.tops)
         self.outputs = sorted(unread)
+        # Under these names scripts reach into BVLC's C++ class.
+        self._blobs, self._blob_loss_weights = BlobVec(self.blobs.values()), list(self.blob_loss_weights.values())
+        self._inputs, self._outputs = self._blob_ids(self.inputs), self._blob_ids(self.outputs)
+
+    def _blob_ids(self, names: Iterable[str]) -> list[int]:
+        return [self._blob_names.index(name) for name in names]
+
+    def _top_ids(self, position: int) -> list[int]:
+        return self._blob_ids(self._passes.nodes[position].tops)
+
+    def _bottom_ids(self, position: int) -> list[int]:
+        return self._blob_ids(self._passes.nodes[position].bottoms)
+
+    @property
+    def module(self) -> caffe_compat.net.Net:
+        """The torch module that does the work. Every later pass runs it, and so follows whatever is done to it."""
+        self._leave_shortcut()
+        return self._module
 
     def reshape(self) -> None:
         """Give every blob the shape that follows from the inputs'. `forward` does so too."""
-        self.passes.reshape()
+        with as_pycaffe():
+            self._passes.reshape()
 
     def forward(
         self, blobs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **inputs: Any
@@ -153,17 +160,23 @@ class Net:
         return {name: self.blobs[name].diff for name in (*wanted, *(diffs or ()))}
 
     def _forward(self, start: int, end: int) -> float:
-        if self._shortcut and (start, end) == (0, len(self.layers) - 1) and self._shortcut.forward():
-            return 0.0
-        self._settle()
-        return self.passes.forward(start, end)
+        with as_pycaffe():
+            if self._shortcut and (start, end) == (0, len(self.layers) - 1) and self._shortcut.forward():
+                return 0.0
+            self._settle()
+            return self._passes.forward(start, end)
 
     def _settle(self) -> None:
         if self._shortcut:
             self._shortcut.catch_up()
 
+    def _leave_shortcut(self) -> None:
+        self._settle()
+        self._shortcut = None
+
     def _backward(self, start: int, end: int) -> None:
-        self.passes.backward(start, end)
+        with as_pycaffe():
+            self._passes.backward(start, end)
 
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: Any) -> dict[str, Array]:
         """`forward` on any number of samples, a batch at a time."""
@@ -184,10 +197,12 @@ class Net:
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give a MemoryData layer its samples."""
-        self.passes.feed.set_arrays(data, labels)
+        self._passes.feed.set_arrays(data, labels)
+
+    _set_input_arrays = set_input_arrays
 
     def clear_param_diffs(self) -> None:
-        for blob in self.passes.weights.values():
+        for blob in self._passes.weights:
             blob.gradients.write(torch.zeros(blob.shape))
 
     def copy_from(self, weights_file: PathLike) -> None:
@@ -198,32 +213,33 @@ class Net:
 
     def share_with(self, other: "Net") -> None:
         """Use the very weights of `other`'s layers of the same names."""
-        for net in (self, other):
-            net._settle()
-            net._shortcut = None
+        shared: dict[torch.Tensor, WeightBlob] = {}
         for name in self.params.keys() & other.params.keys():
             ours, theirs = self.params[name], other.params[name]
             if [blob.shape for blob in ours] != [blob.shape for blob in theirs]:
                 raise CaffeCompatError(f"cannot share layer {name!r}: it has {ours} here and {theirs} there")
-            for blob, shared in zip(ours, theirs, strict=True):
-                assert isinstance(blob, WeightBlob) and isinstance(shared, WeightBlob)
-                self.passes.replace_weights(blob, shared)
-            ours[:] = theirs
+            for blob, their_blob in zip(ours, theirs, strict=True):
+                assert isinstance(blob, WeightBlob) and isinstance(their_blob, WeightBlob)
+                shared[blob.tensor] = their_blob
+        for blob in self._passes.weights:
+            if blob.tensor in shared:
+                blob.share(shared[blob.tensor])
 
     def save(self, filename: PathLike) -> None:
-        with self.passes.syncing_weights():
-            write_caffemodel(filename, weights_of(self.module), self.module.definition.proto.name)
+        """Write a caffemodel that, like Caffe's, also holds each layer's settings, bottoms and tops."""
+        with self._passes.syncing_weights():
+            save_caffemodel(filename, self._module, self._passes.nodes)
 
     def save_hdf5(self, filename: PathLike) -> None:
-        with self.passes.syncing_weights():
-            write_hdf5(filename, weights_of(self.module))
+        with self._passes.syncing_weights():
+            write_hdf5(filename, weights_of(self._module))
 
     def _copy(self, stored: Weights) -> Fit:
-        self._settle()
-        with self.passes.syncing_weights():
-            fit = apply_weights(self.module, stored, partial=True)
+        self._leave_shortcut()
+        with self._passes.syncing_weights():
+            fit = apply_weights(self._module, stored, partial=True)
         if fit.mismatched or (self.params and not fit.loaded):
-            raise CaffeCompatError(f"{stored.origin} does not fit {self.module.definition.origin}: {fit}")
+            raise CaffeCompatError(f"{stored.origin} does not fit {self._module.definition.origin}: {fit}")
         if fit.problems:
             logger.warning("%s: %s", stored.origin, fit)
         return fit
@@ -231,7 +247,7 @@ class Net:
     def _position(self, layer: str | None, default: int) -> int:
         if layer is not None and layer not in self.layer_dict:
             raise CaffeCompatError(
-                f"{self.module.definition.origin}: no layer {layer!r}.{suggest(layer, self.layer_dict)}"
+                f"{self._module.definition.origin}: no layer {layer!r}.{suggest(layer, self.layer_dict)}"
             )
         return default if layer is None else self._layer_names.index(layer)
 

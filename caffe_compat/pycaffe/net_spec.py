@@ -60,7 +60,7 @@ class Function:
     def __init__(self, type_name: str, inputs: tuple["Top", ...], params: dict[str, Any]) -> None:
         for index, bottom in enumerate(inputs):
             if not isinstance(bottom, Top):
-                raise TypeError(f"input {index} of {type_name} must be the top of a layer, not {type(bottom).__name__}")
+                raise TypeError(f"{type_name} input {index} is not a Top (type is {type(bottom)})")
         self.type_name, self.inputs, self.params = type_name, inputs, params
         self.ntop: int = params.pop("ntop", 1)
         self.in_place: bool = params.pop("in_place", False)

@@ -2,39 +2,54 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from caffe_compat.converters.fitting import parameters_of
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Shape, Source, as_tuple, channels_last
-from caffe_compat.layers.host_blob import Blob
+from caffe_compat.layers.base import Layer, Shape, Source, as_tuple, channels_last
+from caffe_compat.layers.host_blob import Blob, Memory
+from caffe_compat.layers.python import Python
+from caffe_compat.layers.weight_blob import WeightVec, syncing
 from caffe_compat.net import Net, laid_out
 from caffe_compat.pycaffe import process
-from caffe_compat.pycaffe.weight_blob import WeightBlob
 from caffe_compat.pycaffe.wiring import Node, wire
+from caffe_compat.schema.messages import pb
 from caffe_compat.training.iteration import arithmetic
 
 logger = logging.getLogger(__name__)
 
 
-class Passes:
-    """The module moves to the device that scripts choose if it `follows_mode`. `known` are another net's weights."""
+@dataclass
+class _Record:
+    """A layer's forward pass, ready for autograd."""
 
-    def __init__(
-        self, module: Net, feed: Feed, follows_mode: bool = True, known: Mapping[nn.Parameter, WeightBlob] | None = None
-    ) -> None:
+    bottoms: list[Tensor]
+    # Stand-ins for the parameters. Graphs that outlive a call must not hold the parameters themselves, as that would
+    # tie their gradients to this call's CUDA stream, and a solver could then not record its iterations.
+    weights: list[Tensor]
+    tops: tuple[Tensor, ...]
+
+
+class Passes:
+    """The module moves to the device that scripts choose if it `follows_mode`."""
+
+    def __init__(self, module: Net, feed: Feed, follows_mode: bool = True) -> None:
         self.module, self.feed, self._follows_mode = module, feed, follows_mode
         self.nodes = wire(module)
-        self.weights = {p.tensor: (known or {}).get(p.tensor) or WeightBlob(p.tensor) for p in module.params}
+        self.layer_weights = _layer_weights(self.nodes)
+        self.weights = [blob for blobs in self.layer_weights.values() for blob in blobs.weights]
         self.blobs: dict[str, Blob] = {}
-        # For each layer that has a backward pass, the bottoms and tops of its last forward pass.
-        self._records: dict[int, tuple[list[Tensor], tuple[Tensor, ...]]] = {}
+        # By position, the last forward pass of each layer that has a backward pass. None where that is out of date.
+        self._records: dict[int, _Record | None] = {}
         self._device = feed.device
         self._warned = False
         # The inputs' shapes at the last `reshape`, if no layer has run since.
@@ -46,28 +61,29 @@ class Passes:
                 if node.step is None:
                     blob.values = self.blobs[node.bottoms[0]].values
             self._seed_losses(node)
+            if node.type == "DummyData":
+                self._keep_constants(node)
 
-    def weights_of(self, node: Node) -> list[WeightBlob]:
-        return [self.weights[tensor] for tensor in parameters_of(node.step.layer)] if node.step else []
+    def _keep_constants(self, node: Node) -> None:
+        """As in Caffe, constant tops are filled only once, so scripts can use them as inputs."""
+        assert node.step
+        fillers = cycle(node.step.layer.spec.dummy_data_param.data_filler or [pb.FillerParameter()])
+        constants = {top: filler.value for top, filler in zip(node.tops, fillers) if filler.type == "constant"}  # noqa: B905
+        for name, value in constants.items():
+            self.blobs[name].assign(torch.full(self.blobs[name].shape, value))
 
-    def replace_weights(self, old: WeightBlob, new: WeightBlob) -> None:
-        for step in self.module.steps:
-            for index, tensor in enumerate(parameters_of(step.layer)):
-                if tensor is old.tensor:
-                    step.layer.blobs[index] = new.tensor
-        self.weights.pop(old.tensor, None)
-        self.weights[new.tensor] = new
+        def restore(layer: nn.Module, bottoms: Any, tops: Any) -> tuple[Tensor, ...]:
+            pairs = zip(node.tops, as_tuple(tops), strict=True)
+            return tuple(self._values(name).to(top.device) if name in constants else top for name, top in pairs)
 
-    @contextmanager
-    def syncing_weights(self) -> Iterator[None]:
-        """The block sees what scripts wrote to the weights' arrays, and they see what it writes."""
-        for blob in self.weights.values():
-            blob.push()
-        try:
-            yield
-        finally:
-            for blob in self.weights.values():
-                blob.pull()
+        node.step.layer.register_forward_hook(restore)
+
+    def syncing_weights(self) -> AbstractContextManager[None]:
+        return syncing(self.weights)
+
+    def outdate_records(self) -> None:
+        """For when someone else has run the module, so that `backward` cannot use an older pass."""
+        self._records = dict.fromkeys(range(len(self.nodes)))
 
     def given_inputs(self) -> dict[str, Tensor]:
         """The values of the inputs that no data layer supplies."""
@@ -91,7 +107,7 @@ class Passes:
             bottoms = [self.blobs[name].shape for name in node.bottoms + node.sizes]
             if node.step is None:
                 shapes = bottoms * len(node.tops)
-            elif isinstance(node.step.layer, Source):
+            elif isinstance(node.step.layer, Source) or node.type == "DummyData":
                 continue
             else:
                 with self.module.blaming(node.step.layer.spec):
@@ -103,9 +119,7 @@ class Passes:
 
     def forward(self, start: int, end: int) -> float:
         """Gives the loss of those layers."""
-        if self._follows_mode and (device := process.current_device()) != self._device:
-            self.module.to(device)
-            self._device = device
+        self._follow_mode()
         loss, batch, self.reshaped_for = 0.0, dict[str, Tensor](), None
         with self.syncing_weights(), arithmetic("exact", self._device):
             for position in range(start, end + 1):
@@ -123,6 +137,14 @@ class Passes:
                 loss += sum(weight * float(self._values(name).sum()) for name, weight in weighted if weight)
         return loss
 
+    def _follow_mode(self) -> None:
+        if self._follows_mode and (device := process.current_device()) != self._device:
+            with self.syncing_weights():
+                self.module.to(device)
+            self._device = device
+            if self._records:
+                self.outdate_records()
+
     def recompute(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Every blob that a forward pass of `inputs` gives. The blobs stay as they are."""
         with torch.no_grad():
@@ -133,18 +155,34 @@ class Passes:
             for name in node.tops:
                 self.blobs[name].shape = self.blobs[node.bottoms[0]].shape
         elif not isinstance(node.step.layer, Source):
-            self._records.pop(position, None)
-            bottoms = [self._values(name) for name in node.bottoms]
-            if node.type == "Convolution":
-                bottoms = [channels_last(x) for x in bottoms]
-            if node.has_backward:
-                bottoms = [x.detach().requires_grad_(on) for x, on in zip(bottoms, node.propagates, strict=True)]
-            with torch.set_grad_enabled(node.has_backward):
-                tops = self.module.run_step(node.step, bottoms + [self._values(name) for name in node.sizes])
-            if node.has_backward:
-                self._records[position] = bottoms, tops
+            self._records[position] = None
+            if node.has_backward and not isinstance(node.step.layer, Python):
+                record = self._records[position] = self._record(node, on_copies=False)
+                tops = record.tops
+            else:
+                with torch.no_grad():
+                    tops = self.module.run_step(node.step, self._bottoms(node))
             for name, top in zip(node.tops, tops, strict=True):
                 self.blobs[name].assign(top.float())
+
+    def _bottoms(self, node: Node) -> list[Tensor]:
+        bottoms = [self._values(name) for name in node.bottoms + node.sizes]
+        return [channels_last(x) for x in bottoms] if node.type == "Convolution" else bottoms
+
+    def _record(self, node: Node, on_copies: bool) -> _Record:
+        """Run a layer with autograd. `on_copies` of its weights, it leaves its statistics as they are."""
+        assert node.step
+        layer, bottoms = node.step.layer, self._bottoms(node)
+        for index, propagates in enumerate(node.propagates):
+            bottoms[index] = bottoms[index].detach().requires_grad_(propagates)
+        aliases = {
+            weights: (weights.data.clone() if on_copies else weights.data).requires_grad_(weights.requires_grad)
+            for weights in layer.parameters()
+        }
+        named = {name: aliases[weights] for name, weights in layer.named_parameters()}
+        with torch.enable_grad(), self.module.blaming(layer.spec):
+            tops = as_tuple(functional_call(layer, named, tuple(bottoms)) if named else layer(*bottoms))
+        return _Record(bottoms[: len(node.bottoms)], [aliases[weights] for weights in parameters_of(layer)], tops)
 
     def backward(self, start: int, end: int) -> None:
         """A bottom's gradient is replaced, and a weight's is added to."""
@@ -155,6 +193,7 @@ class Passes:
                 "%s: as in Caffe, backward computes nothing without a loss or `force_backward: true` in the prototxt",
                 self.module.definition.origin,
             )
+        self._follow_mode()
         with self.syncing_weights(), arithmetic("exact", self._device):
             for position in positions:
                 self._backward_layer(position, self.nodes[position])
@@ -164,18 +203,38 @@ class Passes:
         if node.step is None:
             self.blobs[node.bottoms[0]].gradients.write(sum(arriving[1:], arriving[0]))
             return
+        if isinstance(layer := node.step.layer, Python):
+            saved = [self._values(name) for name in node.bottoms + node.tops]
+            with self.module.blaming(layer.spec):
+                found = layer.run_backward(saved, arriving, node.propagates)
+        else:
+            found = self._differentiate(position, node, arriving)
+        for name, gradient in zip(node.bottoms, found, strict=True):
+            if gradient is not None:
+                self.blobs[name].gradients.write(gradient)
+
+    def _differentiate(self, position: int, node: Node, arriving: list[Tensor]) -> list[Tensor | None]:
+        """Adds to the weights' gradients, and gives those of the bottoms that get one."""
+        assert node.step
+        if position not in self._records and _can_start_backward(node):
+            record: _Record | None = self._record(node, on_copies=True)
+        else:
+            record = self._records.get(position)
         with self.module.blaming(node.step.layer.spec):
-            if position not in self._records:
+            if record is None:
                 raise CaffeCompatError("call forward before backward")
-            bottoms, tops = self._records[position]
-            wanted = {x: self.blobs[name] for x, name in zip(bottoms, node.bottoms, strict=True) if x.requires_grad}
-            wanted |= {blob.tensor: blob for blob in self.weights_of(node) if blob.tensor.requires_grad}
-            live = [(top, gradient) for top, gradient in zip(tops, arriving, strict=True) if top.requires_grad]
-            outputs, gradients = [top for top, _ in live], [gradient for _, gradient in live]
-            found = torch.autograd.grad(outputs, list(wanted), gradients, True, allow_unused=True) if live else ()
-        for index, (tensor, blob) in enumerate(wanted.items()):
-            gradient = found[index] if found and found[index] is not None else torch.zeros_like(tensor)
-            blob.gradients.write(gradient + self._gradients(blob) if isinstance(blob, WeightBlob) else gradient)
+            wanted = list(dict.fromkeys(x for x in (*record.bottoms, *record.weights) if x.requires_grad))
+            live = [(top, gradient) for top, gradient in zip(record.tops, arriving, strict=True) if top.requires_grad]
+            if live and wanted:
+                outputs, gradients = zip(*live, strict=True)
+                results = torch.autograd.grad(outputs, wanted, gradients, retain_graph=True, materialize_grads=True)
+            else:
+                results = tuple(map(torch.zeros_like, wanted))
+        found = dict(zip(wanted, results, strict=True))
+        for blob, weights in zip(self.layer_weights[node.step.layer], record.weights, strict=True):
+            if weights in found:
+                blob.gradients.write(self._gradients(blob) + found.pop(weights).reshape(blob.shape))
+        return [found.get(bottom) for bottom in record.bottoms]
 
     def _values(self, name: str) -> Tensor:
         return self.blobs[name].values.read(self.blobs[name].shape, self._device)
@@ -187,3 +246,19 @@ class Passes:
         for name, weight in zip(node.tops, node.loss_weights, strict=True):
             if weight:
                 self.blobs[name].gradients.write(torch.full(self.blobs[name].shape, weight))
+
+
+def _layer_weights(nodes: list[Node]) -> dict[Layer, WeightVec]:
+    """Layers that share weights share their gradients too."""
+    layers = [node.step.layer for node in nodes if node.step]
+    found = {layer: layer.host_blobs if isinstance(layer, Python) else WeightVec(layer) for layer in layers}
+    gradients: dict[Tensor, Memory] = {}
+    for layer, blobs in found.items():
+        for blob, tensor in zip(blobs, parameters_of(layer), strict=True):
+            blob.gradients = gradients.setdefault(tensor, blob.gradients)
+    return found
+
+
+def _can_start_backward(node: Node) -> bool:
+    """Whether the blobs hold all that a layer's gradient depends on, although it has not run."""
+    return node.type == "ReLU" or (set(node.bottoms).isdisjoint(node.tops) and "Dropout" not in node.type)

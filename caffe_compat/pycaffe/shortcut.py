@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from caffe_compat.converters.summary import operations
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.engine import open_engine
 from caffe_compat.inference.engine.base import Engine
+from caffe_compat.inference.engine.cache import file_digest
 from caffe_compat.layers.base import Layer
 from caffe_compat.models import ModelSource
 from caffe_compat.pycaffe import process
@@ -22,22 +24,29 @@ logger = logging.getLogger(__name__)
 LEAST_OPERATIONS = 200_000_000
 
 
+def file_digests(*paths: Path | None) -> list[str | None]:
+    """None for what cannot be read a second time, such as a pipe."""
+    return [file_digest(path) if path and path.is_file() else None for path in paths]
+
+
 class Shortcut:
     """Serves while a script only fills the inputs and reads the outputs of a network that is as its files say.
 
-    An inner blob is worked out when someone looks at it, and from then on the layers run one by one.
+    An inner blob is worked out when someone looks at it, and from then on the layers run one by one. The engine
+    reads the files itself, so `digests` says what they held when the network was loaded.
     """
 
-    def __init__(self, passes: Passes, source: ModelSource, outputs: Sequence[str]) -> None:
+    def __init__(self, passes: Passes, source: ModelSource, digests: list[str | None], outputs: Sequence[str]) -> None:
         self.passes, self.source, module = passes, source, passes.module
         self.outputs = [name for name in outputs if name not in module.inputs]
         ends = [passes.blobs[name].values for name in (*module.inputs, *outputs)]
         self._inner = {name: blob for name, blob in passes.blobs.items() if blob.values not in ends}
-        self._state = self._fingerprint()
+        self._digests = digests
         self._engine: Engine | None = None
         self._inputs: dict[str, Tensor] | None = None
         self._usable = (
-            sum(map(operations, module.steps)) >= LEAST_OPERATIONS
+            all(digests)
+            and sum(map(operations, module.steps)) >= LEAST_OPERATIONS
             and not passes.feed.streams
             and not any(node.has_backward or any(node.loss_weights) for node in passes.nodes)
             and not any(step.bottoms and module.inputs.keys() & step.tops for step in module.steps)
@@ -48,12 +57,12 @@ class Shortcut:
         """Whether it could do the pass."""
         passes = self.passes
         watched = any(blob.values.is_watched for blob in self._inner.values())
-        self._usable &= not watched and not any(blob.is_watched for blob in passes.weights.values())
-        if not self._usable or process.current_device().type != "cpu" or self._fingerprint() != self._state:
+        self._usable &= not watched and not any(blob.is_exposed for blob in passes.weights)
+        if not self._usable or process.current_device().type != "cpu":
             return False
         inputs = passes.given_inputs()
         try:
-            self._engine = self._engine or open_engine(self.source, self.outputs, "cpu")
+            self._engine = self._engine or self._open_engine()
             results = self._engine({name: inputs[name].numpy() for name in self._engine.signature.inputs})
         except CaffeCompatError as error:  # the layers may still manage, or else they say what is wrong
             logger.debug("Running layer by layer: %s", error)
@@ -64,7 +73,7 @@ class Shortcut:
         for name in self.outputs:
             passes.blobs[name].assign(torch.from_numpy(np.asarray(results[name], np.float32)))
         self._inputs = inputs
-        for blob in (*self._inner.values(), *passes.weights.values()):
+        for blob in (*self._inner.values(), *passes.weights):
             blob.values.catch_up = self.catch_up
         return True
 
@@ -72,17 +81,21 @@ class Shortcut:
         """Give the inner blobs the values of the last pass."""
         inputs, self._inputs = self._inputs, None
         if inputs is not None:
-            for blob in (*self._inner.values(), *self.passes.weights.values()):
+            for blob in (*self._inner.values(), *self.passes.weights):
                 blob.values.catch_up = None
             for name, tensor in self.passes.recompute(inputs).items():
                 if name in self._inner:
                     self._inner[name].values.write(tensor.float())
 
-    def _fingerprint(self) -> object:
-        """Changes with the weights in memory and with the files, which the engine reads."""
-        files = [path.stat() if path and path.is_file() else None for path in (self.source.path, self.source.weights)]
-        marks = [status and (status.st_ino, status.st_size, status.st_mtime_ns) for status in files]
-        return marks, [(tensor._version, tensor.data_ptr()) for tensor in self.passes.weights]
+    def _open_engine(self) -> Engine:
+        self._require_same_files()
+        engine = open_engine(self.source, self.outputs, "cpu")
+        self._require_same_files()
+        return engine
+
+    def _require_same_files(self) -> None:
+        if file_digests(self.source.path, self.source.weights) != self._digests:
+            raise CaffeCompatError("the files have changed since the network was loaded")
 
 
 def _is_repeatable(layer: Layer) -> bool:

@@ -1,5 +1,6 @@
 """What the comparison with real pycaffe leaves out: the forks' cases, errors, `run` and drawing."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.autograd.graph import get_gradient_edge
 
 import caffe_compat.pycaffe as caffe
 from caffe_compat.errors import CaffeCompatError
@@ -72,6 +74,50 @@ def test_forward_backward_all_drops_the_padding(tmp_path):
     x = np.arange(1.0, 6.0)[:, None]
     values, gradients = caffe.Net(tmp_path / "net.prototxt", caffe.TEST).forward_backward_all(x=x, y=-x)
     np.testing.assert_allclose([values["y"], gradients["x"]], [x**2, -2 * x**2], rtol=1e-6)
+
+
+def test_forward_keeps_no_autograd_node_of_a_parameter(tmp_path):
+    """Such a node belongs to the stream of its pass, and would break a solver's recording of a CUDA graph."""
+    (tmp_path / "net.prototxt").write_text("force_backward: true\n" + (STORED / "net.prototxt").read_text("utf-8"))
+    net = caffe.Net(tmp_path / "net.prototxt", STORED / "weights.caffemodel", caffe.TEST)
+    net.forward()
+    for weights in (each for each in net.module.parameters() if each.requires_grad):
+        get_gradient_edge(weights).node.metadata["old"] = True
+        assert "old" not in get_gradient_edge(weights).node.metadata
+    net.copy_from(STORED / "weights.caffemodel")
+    assert net.backward(fc=np.ones(net.blobs["fc"].shape))["data"].any()
+
+
+def test_backward_never_guesses_what_forward_would_have_left(tmp_path):
+    n = caffe.NetSpec()
+    n.x = L.Input(shape={"dim": [2, 3]})
+    n.fc = L.InnerProduct(n.x, num_output=2)
+    n.squashed = L.Sigmoid(n.fc, in_place=True)
+    n.loss = L.Reduction(n.squashed, loss_weight=1)
+    (tmp_path / "net.prototxt").write_text(str(n.to_proto()))
+    (tmp_path / "solver.prototxt").write_text('net: "net.prototxt" base_lr: 0.1')
+    solver = caffe.SGDSolver(tmp_path / "solver.prototxt")
+    with pytest.raises(CaffeCompatError, match=r"squashed.*call forward before backward"):
+        solver.net.backward()
+    solver.net.forward()
+    solver.step(1)
+    with pytest.raises(CaffeCompatError, match="call forward before backward"):
+        solver.net.backward()
+
+
+def test_coord_map_raises_what_scripts_catch():
+    data = L.Input()
+    with pytest.raises(RuntimeError, match="no common ancestor"):
+        caffe.coord_map.coord_map_from_to(L.InnerProduct(data, num_output=1), data)
+    with pytest.raises(AssertionError, match="stride 2"):
+        caffe.coord_map.crop(L.Pooling(data, kernel_size=2, stride=2), data)
+
+
+def test_drawings_can_show_learning_rates(tmp_path):
+    net = L.Convolution(L.Input(), kernel_size=3, param=[{"lr_mult": 1}, {"lr_mult": 2.5}]).to_proto()
+    caffe.draw.draw_net_to_file(net, tmp_path / "a.dot", "LR", None, True)
+    assert "lr_mult 1, 2.5" in (tmp_path / "a.dot").read_text("utf-8")
+    assert b"lr_mult" not in caffe.draw.draw_net(net, "LR", "dot")
 
 
 def test_the_classifier_averages_ten_crops():
@@ -149,7 +195,7 @@ def quick_and_plain(monkeypatch, tmp_path):
     quick, plain = (caffe.Net(case / "net.prototxt", case / "weights.caffemodel", 1, dialect="hed") for _ in range(2))
     plain.copy_from(case / "weights.caffemodel")
     run = []
-    quick.module.steps[1].layer.register_forward_hook(lambda *arguments: run.append(1))
+    quick._module.steps[1].layer.register_forward_hook(lambda *arguments: run.append(1))
     return quick, plain, run
 
 
@@ -172,10 +218,54 @@ def test_the_shortcut_leaves_every_blob_as_the_layers_would(quick_and_plain):
     np.testing.assert_allclose(feed(quick, 5), feed(plain, 5), atol=1e-5)
 
 
-def test_the_shortcut_never_reads_a_file_that_has_changed(quick_and_plain, tmp_path):
+@pytest.mark.parametrize("keeps_times", [False, True])
+def test_the_shortcut_never_reads_a_file_that_has_changed(quick_and_plain, tmp_path, keeps_times):
     quick, plain, run = quick_and_plain
     expected = feed(plain, 0).copy()
-    next(iter(plain.params.values()))[0].data[...] = 0
-    plain.save(tmp_path / "case/weights.caffemodel")
+    path, filters = tmp_path / "case/weights.caffemodel", next(iter(plain.params.values()))[0].data.tobytes()
+    before, content = path.stat(), path.read_bytes()
+    assert filters in content
+    path.write_bytes(content.replace(filters, bytes(len(filters))))
+    if keeps_times:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     np.testing.assert_allclose(feed(quick, 0), expected, atol=1e-5)
     assert run
+
+
+def replace_parameters(net, zeros):
+    net.module.load_state_dict(zeros.module.state_dict(), assign=True)
+
+
+def assign_blobs(net, zeros):
+    for name, blobs in zeros.params.items():
+        for index, blob in enumerate(blobs):
+            net.params[name][index] = blob
+
+
+WAYS_TO_ZERO = {
+    "data.zero_": lambda net, zeros: [weights.data.zero_() for weights in net.module.parameters()],
+    "numpy": lambda net, zeros: [weights.detach().numpy().fill(0) for weights in net.module.parameters()],
+    "new data": lambda net, zeros: [setattr(each, "data", each.data * 0) for each in net.module.parameters()],
+    "new parameters": replace_parameters,
+    "layers": lambda net, zeros: [blob.data.fill(0) for layer in net.layers for blob in layer.blobs],
+    "items": assign_blobs,
+    "share_with": lambda net, zeros: net.share_with(zeros),
+}
+
+
+@pytest.mark.parametrize("looks_first", [False, True])
+@pytest.mark.parametrize("way", WAYS_TO_ZERO)
+def test_every_way_of_changing_weights_reaches_forward(quick_and_plain, way, looks_first):
+    quick, zeros, _ = quick_and_plain
+    feed(zeros, 0)
+    earlier = {name: blob.data.copy() for name, blob in zeros.blobs.items()}
+    for weights in zeros.module.parameters():
+        weights.data.zero_()
+    feed(quick, 0)
+    if looks_first:
+        assert all(blobs[0].data.any() for blobs in quick.params.values())
+    WAYS_TO_ZERO[way](quick, zeros)
+    for name, blob in quick.blobs.items():
+        np.testing.assert_allclose(blob.data, earlier[name], atol=1e-4)
+    np.testing.assert_array_equal(feed(quick, 0), 0.5)
+    assert not any(blob.data.any() for blobs in quick.params.values() for blob in blobs)

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import caffe_compat
+import caffe_compat.pycaffe as caffe
+from caffe_compat.converters.plugins import as_caffe
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.python import PLUGIN_MODULES
 
@@ -83,6 +85,36 @@ def test_a_fault_in_a_plugin_is_one_line(cli, code, words):
     result = cli("check", "--model", "net.prototxt", "--plugin", "own.py")
     (line,) = result.err.splitlines()
     assert result.status == 1 and words in line
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError, KeyError, StopIteration])
+@pytest.mark.parametrize("method", ["setup", "reshape", "forward", "backward"])
+def test_in_pycaffe_its_exceptions_keep_their_type(method, kind):
+    fault = f"\ndef fail(*arguments): raise {kind.__name__}('mine')\nGain.{method} = fail\n"
+    Path("own.py").write_text(LAYERS + fault)
+    Path("net.prototxt").write_text("force_backward: true" + NET)
+    with as_caffe(), pytest.raises(kind, match="mine"):
+        net = caffe.Net("net.prototxt", caffe.TEST)
+        net.forward()
+        net.backward()
+
+
+def test_the_faster_rcnn_forks_name_for_param_str():
+    Path("own.py").write_text(LAYERS.replace("self.param_str", "self.param_str_"))
+    assert caffe_compat.load("net.prototxt", plugins=["own.py"])(x=torch.ones(1, 2))["y"].tolist() == [[1.5, 1.5]]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_writes_from_both_sides_meet_where_the_array_is_a_copy(device):
+    """On a CPU, weights of another type stand in for weights on another device."""
+    Path("net.prototxt").write_text(NET.replace("Gain", "Counter"))
+    net = caffe_compat.load("net.prototxt", plugins=["own.py"]).to(device, torch.float64)
+    user, weights, x = net.steps[1].layer.user, net.params[0].tensor, torch.zeros(1, 1, device=device)
+    assert net(x=x)["y"].item() == weights.item() == 1
+    weights.data.fill_(10)
+    assert net(x=x)["y"].item() == user.held[0] == 11
+    user.blobs[0].data[...] = 20
+    assert net(x=x)["y"].item() == weights.item() == 21
 
 
 def test_a_plugin_called_like_a_library_does_not_replace_it():

@@ -37,6 +37,26 @@ class Samples(caffe.Layer):
         pass
 
 
+class Counter(caffe.Layer):
+    """Changes its weights in both passes, through an array that it keeps, and overwrites their gradient."""
+
+    def setup(self, bottom, top):
+        self.blobs.add_blob(1)
+        self.held = self.blobs[0].data
+
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].data.shape)
+
+    def forward(self, bottom, top):
+        self.held += 1
+        top[0].data[...] = bottom[0].data + self.blobs[0].data
+
+    def backward(self, top, propagate_down, bottom):
+        self.blobs[0].data[...] += 0.25
+        self.blobs[0].diff[...] = top[0].diff.sum()
+        bottom[0].diff[...] = top[0].diff
+
+
 class SquareLoss(caffe.Layer):
     def setup(self, bottom, top):
         assert len(bottom) == 2

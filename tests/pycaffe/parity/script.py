@@ -9,7 +9,7 @@ import caffe
 import numpy as np
 from caffe import layers as L
 from caffe import params as P
-from caffe.coord_map import crop
+from caffe.coord_map import coord_map_from_to, crop
 from caffe.proto import caffe_pb2
 from google.protobuf import text_format
 
@@ -176,6 +176,97 @@ def pictures():
     note("classified", classifier.predict([picture, picture[::-1]], oversample=False))
 
 
-for part in (nets, losses, solvers, pictures):
+def python_weights():
+    n = caffe.NetSpec()
+    n.x = L.Input(shape={"dim": [2, 3]})
+    n.gain = L.Python(n.x, module="my_layers", layer="Gain", param_str="1.5")
+    n.counted = L.Python(n.gain, module="my_layers", layer="Counter")
+    write("counter.prototxt", "force_backward: true", n.to_proto())
+    net = caffe.Net("counter.prototxt", caffe.TRAIN)
+    net.blobs["x"].data[...] = random.randn(2, 3)
+    net.layers[1].blobs[0].data[...] = 4
+    net.params["counted"][0].data[...] += 10
+    for number in range(3):
+        net.forward()
+        net.backward(counted=random.randn(2, 3))
+        note_all(f"python weights {number}", net)
+        note(f"own blobs {number}", [net.layers[1].blobs[0].diff, net.layers[2].blobs[0].data])
+        net.params["gain"][0].data[...] *= 2
+    net.save("counter.caffemodel")
+    net.layers[1].blobs[0].data[...] = 0
+    net.copy_from("counter.caffemodel")
+    note("python copied", [net.layers[1].blobs[0].data, net.layers[2].held])
+    twin = caffe.Net("counter.prototxt", caffe.TRAIN)
+    twin.params["gain"][0] = net.params["gain"][0]
+    net.layers[1].blobs[0].data[...] = -3
+    note("python shared", twin.forward(x=np.ones((2, 3)))["counted"])
+
+
+def dummy_inputs():
+    n = caffe.NetSpec()
+    n.x, n.y = L.DummyData(shape=[{"dim": [2, 3]}, {"dim": [2, 2]}], data_filler={"value": 0.5}, ntop=2)
+    n.fc = L.InnerProduct(n.x, num_output=2)
+    n.relu = L.ReLU(n.fc, in_place=True)
+    n.loss = L.EuclideanLoss(n.relu, n.y)
+    write("dummy.prototxt", "force_backward: true", n.to_proto())
+    net = caffe.Net("dummy.prototxt", caffe.TRAIN)
+    randomise(net)
+    for name in ("x", "fc"):
+        net.blobs[name].data[...] = random.randn(*net.blobs[name].data.shape)
+    net.blobs["fc"].diff[...] = random.randn(2, 2)
+    net.backward(start="relu", end="fc")
+    note_all("backward first", net)
+    net.forward()
+    note_all("dummy", net, diffs=False)
+
+    settings = 'base_lr: 0.1 momentum: 0.8 lr_policy: "step" stepsize: 2 gamma: 0.5 weight_decay: 0.01'
+    solver = caffe.SGDSolver(write("solver.prototxt", 'net: "dummy.prototxt" solver_mode: CPU', settings))
+    solver.net.blobs["x"].data[...] = random.randn(2, 3)
+    solver.step(1)
+    solver.net.share_with(net)
+    solver.step(1)
+    for _ in range(2):
+        if hasattr(solver, "apply_update"):  # added after 1.0, in which a step is the same
+            solver.net.clear_param_diffs()
+            solver.net.forward()
+            solver.net.backward()
+            solver.apply_update()
+        else:
+            solver.step(1)
+    note("updated", [solver.iter, *net.params["fc"][0].data.flat, *solver.net.params["fc"][0].diff.flat])
+
+
+def statistics():
+    n = caffe.NetSpec()
+    n.x = L.Input(shape={"dim": [4, 3]})
+    n.norm = L.BatchNorm(n.x)
+    n.scaled = L.Scale(n.norm, in_place=True, bias_term=True)
+    net = caffe.Net(write("norm.prototxt", "force_backward: true", n.to_proto()), caffe.TRAIN)
+    for _ in range(2):
+        net.forward(x=random.randn(4, 3))
+        net.backward(norm=random.randn(4, 3))
+    note_all("statistics", net)
+
+
+def internals():
+    net = caffe.Net("loss.prototxt", caffe.TRAIN)
+    note("private", [*net._blob_loss_weights, *net._outputs, *net._top_ids(3), *net._bottom_ids(4), len(net._blobs)])
+    note("classes", [isinstance(net.params["fc"], caffe._caffe.BlobVec), isinstance(net, caffe.pycaffe.Net)])
+    net.save("loss.caffemodel")
+    for name in ("loss.caffemodel", "run_iter_3.caffemodel"):
+        with open(name, "rb") as file:  # noqa: PTH123
+            saved = caffe_pb2.NetParameter.FromString(file.read()).layer
+        note(f"{name} wiring", [" ".join([each.name, each.type, *each.bottom, *each.top]) for each in saved])
+        note(f"{name} settings", [[each.inner_product_param.num_output, len(each.blobs), each.phase] for each in saved])
+
+    data = L.Input()
+    down = L.Convolution(data, kernel_size=[3, 5, 2], stride=[1, 2, 3], pad=[0, 4, 1], dilation=2)
+    up = L.Deconvolution(L.ReLU(down), convolution_param={"kernel_size": 4, "stride": 2, "pad": 1})
+    pooled = L.Pooling(L.Crop(data, up, offset=3), kernel_size=3, stride=2)
+    for number, pair in enumerate([(up, data), (data, up), (pooled, up), (down, pooled)]):
+        note(f"coordinates {number}", np.hstack(coord_map_from_to(*pair)).astype(float))
+
+
+for part in (nets, losses, solvers, pictures, python_weights, dummy_inputs, statistics, internals):
     part()
 np.savez_compressed(sys.argv[1], **seen)
