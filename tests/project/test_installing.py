@@ -77,7 +77,7 @@ def run(tmp_path):
 @pytest.mark.slow
 def test_the_readmes_way_into_an_environment_keeps_its_opencv(run):
     """This OpenCV needs NumPy 1 but does not say so, and pip would gladly upgrade NumPy for our other requirements."""
-    run(*UV_INSTALL, "opencv-contrib-python-headless==4.8.1.78", "numpy<2", "torch")
+    run(*UV_INSTALL, "opencv-contrib-python-headless==4.8.1.78", "numpy<2")
     run("git", "clone", "--quiet", ROOT, "clone")
     (line,) = re.findall(r"^pip install \. .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     run("bash", "-c", f"cd clone && {line}")
