@@ -8,10 +8,10 @@ import numpy as np
 
 from benchmarks.peers import OPENCV, peer
 from benchmarks.timing import interpreter, race, ratios, shared
-from caffe_compat.converters.fitting import weights_of
-from caffe_compat.converters.formats import write_weights
-from caffe_compat.converters.loading import build_net
+from caffe_compat.converters.weights.fitting import weights_of
+from caffe_compat.converters.weights.formats import write_weights
 from caffe_compat.inference.engine import open_engine
+from caffe_compat.loading import build_net
 from caffe_compat.models import ModelSource
 
 NETWORKS = {

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.eager import EagerHED
 from benchmarks.timing import Unavailable, race, ratios
-from caffe_compat.converters.fitting import weights_of
-from caffe_compat.converters.loading import build_net
+from caffe_compat.converters.weights.fitting import weights_of
 from caffe_compat.inference.engine import open_engine
 from caffe_compat.inference.network import calibration
+from caffe_compat.loading import build_net
 from caffe_compat.models import ModelSource
 
 EAGER = "eager PyTorch"

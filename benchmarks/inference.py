@@ -13,8 +13,8 @@ import caffe_compat.pycaffe as caffe
 from benchmarks.eager import EagerHED
 from benchmarks.peers import OPENCV, Peer, hed_blob, hed_in_opencv, peer, photo, stock_hed
 from benchmarks.timing import interpreter, race, ratios
-from caffe_compat.converters.formats import read_weights
-from caffe_compat.converters.onnx_session import quiet
+from caffe_compat.converters.onnx.session import quiet
+from caffe_compat.converters.weights.formats import read_weights
 
 EAGER, OPENVINO = "eager PyTorch", "OpenVINO, plain export, defaults"
 # Each size with its rounds, and the calls in a runner's turn.

@@ -11,7 +11,7 @@ import numpy as np
 
 import caffe_compat
 from benchmarks.timing import Seconds, interpreter, shared
-from caffe_compat.converters.exporting import export_prototxt
+from caffe_compat.exporting import export_prototxt
 from caffe_compat.media.images import read_image, resize
 from caffe_compat.models import ModelSource
 from caffe_compat.schema.usage import HED_MEAN

@@ -7,10 +7,10 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.opencv import require_opencv
 
 if TYPE_CHECKING:
-    from caffe_compat.converters.loading import load
     from caffe_compat.inference.detector import Detector
     from caffe_compat.inference.segmenter import Segmenter
     from caffe_compat.layers import Layer, register_layer
+    from caffe_compat.loading import load
     from caffe_compat.net import Net
 
 __all__ = ["CaffeCompatError", "Detector", "Layer", "Net", "Segmenter", "load", "register_layer"]
@@ -21,7 +21,7 @@ _HOMES = {
     "Layer": "layers",
     "Net": "net",
     "Segmenter": "inference.segmenter",
-    "load": "converters.loading",
+    "load": "loading",
     "register_layer": "layers",
 }
 

@@ -1,26 +1,27 @@
 """A parsed network as a torch.nn.Module."""
 
-import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise, zip_longest
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
+from caffe_compat.graph.symbols import Symbol, calls_between
 from caffe_compat.layers import Layer
-from caffe_compat.layers.base import Shape, Sink, Source, as_tuple, channels_last, require_sound_shape
-from caffe_compat.layers.batch_norm import BatchNorm
+from caffe_compat.layers.base import channels_last
 from caffe_compat.layers.fillers import fill
 from caffe_compat.layers.params import Param, ParamTable
 from caffe_compat.layers.registry import create_layer, require_known_types
-from caffe_compat.layers.shaping import Silence
+from caffe_compat.layers.torch_ops import as_tuple
 from caffe_compat.schema.definition import Definition
-from caffe_compat.schema.geometry import Alignment
+from caffe_compat.schema.geometry import Grids
 from caffe_compat.schema.messages import Message, describe, pb
+from caffe_compat.schema.shapes import Shape, require_sound_shape
 from caffe_compat.schema.state import active_layers, net_state
 
 __all__ = ["Net", "Param", "Step", "laid_out"]
@@ -46,6 +47,10 @@ class Step:
     # At the input shapes that the network was built with.
     bottom_shapes: tuple[Shape, ...]
     top_shapes: tuple[Shape, ...]
+    # Whether its tops are inputs of the network.
+    is_input: bool
+    # Its arithmetic at those shapes; a multiply-add counts as one.
+    cost: int
 
 
 # Steps in order, each with the blobs that nothing needs after it.
@@ -55,8 +60,8 @@ Plan = list[tuple[Step, list[str]]]
 class Net(nn.Module):
     """`net(data=x)` or `net({"odd/name": x})` gives the output blobs by Caffe name.
 
-    The tops of Input and data layers are the inputs. Weights are left unset with `fill=False`, for a caller that is
-    about to load them.
+    The tops of Input and data layers are the inputs. With `deploy`, so are those of layers that would read samples by
+    themselves. Weights are left unset with `fill=False`, for a caller that is about to load them.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class Net(nn.Module):
         stages: Iterable[str] = (),
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         fill: bool = True,
+        deploy: bool = False,
     ) -> None:
         super().__init__()
         self.definition = definition
@@ -81,9 +87,9 @@ class Net(nn.Module):
         self.params = self._table.params
         self.inputs: dict[str, Shape] = {}
         self.shapes: dict[str, Shape] = {}
-        self.alignment = Alignment()
-        # For each mask, the Pooling that made it.
-        self._masks: dict[str, Step] = {}
+        # Where each blob's pixels lie in the input picture.
+        self.grids: dict[str, Grids] = {}
+        self._deploy = deploy
         self._plans: dict[tuple[tuple[str, ...], bool], Plan] = {}
         self._fusions: dict[tuple[tuple[str, ...], bool], dict[int, Step]] = {}
         self._build({name: tuple(shape) for name, shape in (input_shapes or {}).items()})
@@ -95,21 +101,23 @@ class Net(nn.Module):
             specs = active_layers(self.definition.proto, self.state)
             require_known_types(specs)
         unused: dict[str, bool] = {}
-        written: dict[str, bool] = {}
+        blobs: dict[str, Symbol] = {}
         for spec in specs:
             with self.blaming(spec):
                 self._check_wiring(spec, specs)
-                step = self._add(spec, input_shapes)
+                step = self._add(spec, blobs, input_shapes)
             for name in step.bottoms:
                 unused.pop(name, None)
-            unused |= dict.fromkeys(step.tops, not isinstance(step.layer, Source))
-            written |= dict.fromkeys(step.bottoms if isinstance(step.layer, Sink) else (), True)
+            unused |= dict.fromkeys(step.tops, not step.is_input)
         self._require_blobs(input_shapes, self.inputs, "input")
         # Caffe's outputs are `unused`, sorted. An input that nothing reads is no result, so ours leave it out.
         self.unused = list(unused)
+        written = dict.fromkeys(self._shown_bottoms("always"), True)
         self.outputs = [name for name, computed in (unused | written).items() if computed]
-        if not self.outputs:  # some deploy files silence their own result, and the user reads that blob
-            self.outputs = [name for step in self.steps if isinstance(step.layer, Silence) for name in step.bottoms]
+        self.outputs = self.outputs or self._shown_bottoms("if there is no other")
+
+    def _shown_bottoms(self, when: str) -> list[str]:
+        return [name for step in self.steps if step.layer.shows_bottoms == when for name in step.bottoms]
 
     def _check_wiring(self, spec: Message, specs: Sequence[Message]) -> None:
         for name in spec.bottom:
@@ -126,38 +134,30 @@ class Net(nn.Module):
             if len(getattr(spec, field)) not in (0, len(getattr(spec, blobs)) or 1):
                 raise CaffeCompatError(f"{field} needs one value for each {blobs}")
 
-    def _add(self, spec: Message, input_shapes: dict[str, Shape]) -> Step:
-        self._complete(spec)
+    def _add(self, spec: Message, blobs: dict[str, Symbol], input_shapes: dict[str, Shape]) -> Step:
         layer = create_layer(spec)
-        if isinstance(layer, Source):
-            layer.model_info = self.definition.proto.model_info
-        bottoms = tuple(self.shapes[name] for name in spec.bottom)
-        layer.setup(*bottoms)
+        layer.model_info = self.definition.proto.model_info
+        layer.connect(blobs)
+        bottoms = [blobs[name] for name in spec.bottom]
+        layer.setup(*(blob.shape for blob in bottoms))
         self._table.adopt(layer)
-        tops = _top_shapes(layer, bottoms, input_shapes)
-        if isinstance(layer, Source):
-            self.inputs.update(zip(spec.top, tops, strict=True))
-        self.alignment.add(spec, keeps_size=bool(bottoms and tops) and bottoms[0][2:] == tops[0][2:])
-        self.shapes.update(zip(spec.top, tops, strict=True))
+        is_input = layer.is_source or (self._deploy and layer.makes_data())
+        tops = _tops(layer, bottoms, input_shapes if is_input else None)
+        for name, top in zip(spec.top, tops, strict=True):
+            blobs[name], self.shapes[name], self.grids[name], top.blob = top, top.shape, top.grids, name
+            if is_input:
+                self.inputs[name] = top.shape
         # In Caffe, force_backward overrules propagate_down.
         blocked = (index for index, allowed in enumerate(spec.propagate_down) if not (allowed or self.force_backward))
         loss_weights = (tuple(spec.loss_weight) or (layer.default_loss_weight, *[0.0] * len(tops)))[: len(tops)]
-        step = Step(layer, tuple(spec.bottom), tuple(spec.top), frozenset(blocked), loss_weights, bottoms, tops)
-        for name in step.tops:
-            self._masks.pop(name, None)
-        if spec.type == "Pooling":
-            self._masks |= dict.fromkeys(step.tops[1:], step)
+        shapes = (tuple(blob.shape for blob in bottoms), tuple(blob.shape for blob in tops))
+        cost = sum(call.cost for call in calls_between(bottoms, tops))
+        step = Step(
+            layer, tuple(spec.bottom), tuple(spec.top), frozenset(blocked), loss_weights, *shapes, is_input, cost
+        )
         self.layers.append(layer)
         self.steps.append(step)
         return step
-
-    def _complete(self, spec: Message) -> None:
-        """Write into `spec` what follows from the layers before it."""
-        if spec.type == "AutoCrop":
-            spec.crop_param.CopyFrom(pb.CropParameter(offset=self.alignment.offsets(spec)))
-        pooling = self._masks.get(spec.bottom[1]) if spec.type == "Upsample" and len(spec.bottom) == 2 else None
-        if pooling and self.shapes[pooling.bottoms[0]] == pooling.bottom_shapes[0]:
-            spec.bottom.append(pooling.bottoms[0])
 
     def train(self, mode: bool = True) -> Self:
         """Switches the layers' phase, except where a layer's own `phase` overrules the network's."""
@@ -238,7 +238,7 @@ class Net(nn.Module):
 
     def inputs_for(self, wanted: Sequence[str]) -> list[str]:
         """The inputs that those blobs depend on."""
-        sources = ((step, spent) for step, spent in self.plan(wanted) if isinstance(step.layer, Source))
+        sources = ((step, spent) for step, spent in self.plan(wanted) if step.is_input)
         return [name for step, spent in sources for name in step.tops if name not in spent]
 
     def run_step(self, step: Step, bottoms: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -260,7 +260,7 @@ class Net(nn.Module):
         fusions = self._fusions_in(wanted, with_losses) if torch.is_grad_enabled() else {}
         tops: tuple[Tensor, ...] = ()
         for index, (step, spent) in enumerate(plan):
-            if isinstance(step.layer, Source):
+            if step.is_input:
                 blobs.update({name: self._input(inputs, name) for name in step.tops if name not in spent})
                 continue
             if index in fusions:
@@ -279,14 +279,13 @@ class Net(nn.Module):
         return {name: blobs[name] for name in wanted}, losses
 
     def _fusions_in(self, wanted: tuple[str, ...], with_losses: bool) -> dict[int, Step]:
-        """By a BatchNorm's place in the plan, the Scale after it that it can compute too, which speeds training."""
+        """By a layer's place in the plan, the next step if the layer can compute that too, which speeds training."""
         key, plan = (wanted, with_losses), self.plan(wanted, with_losses)
         if key not in self._fusions:
             self._fusions[key] = {
                 index: scale
-                for index, ((norm, _), (scale, spent)) in enumerate(itertools.pairwise(plan))
-                if isinstance(norm.layer, BatchNorm)
-                and norm.layer.absorbs(scale.layer)
+                for index, ((norm, _), (scale, spent)) in enumerate(pairwise(plan))
+                if norm.layer.absorbs(scale.layer)
                 and scale.bottoms == norm.tops
                 and (scale.tops == norm.tops or norm.tops[0] in spent)
                 and not (scale.blocked or any(norm.loss_weights) or self._debugging)
@@ -309,8 +308,9 @@ class Net(nn.Module):
         shapes: dict[str, Shape] = {}
         for step in self.steps:
             with self.blaming(step.layer.spec):
-                tops = _top_shapes(step.layer, tuple(shapes[name] for name in step.bottoms), given)
-            shapes.update(zip(step.tops, tops, strict=True))
+                bottoms = [Symbol(shapes[name], None) for name in step.bottoms]
+                tops = _tops(step.layer, bottoms, given if step.is_input else None)
+            shapes.update(zip(step.tops, (top.shape for top in tops), strict=True))
         return shapes
 
 
@@ -319,16 +319,22 @@ def laid_out(blobs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: channels_last(blob) for name, blob in blobs.items()}
 
 
-def _top_shapes(layer: Layer, bottoms: tuple[Shape, ...], input_shapes: Mapping[str, Shape]) -> tuple[Shape, ...]:
+@torch.no_grad()
+def _tops(layer: Layer, bottoms: Sequence[Symbol], input_shapes: Mapping[str, Shape] | None) -> Sequence[Symbol]:
+    """`input_shapes` is None unless the tops are inputs."""
     names = layer.spec.top
-    given = input_shapes if isinstance(layer, Source) else {}
-    tops = [()] * len(names) if given and given.keys() >= set(names) else layer.top_shapes(*bottoms)
+    if input_shapes is None:
+        tops: Sequence[Symbol] = layer.symbolic(*bottoms)
+    else:
+        declared = [()] * len(names) if input_shapes.keys() >= set(names) else layer.top_shapes()
+        tops = [
+            Symbol(input_shapes.get(name, shape)) for name, shape in zip_longest(names, declared) if shape is not None
+        ]
     if len(tops) != len(names):
         raise CaffeCompatError(f"makes {len(tops)} top(s), but {len(names)} are named")
-    shapes = tuple(given.get(name, shape) for name, shape in zip(names, tops, strict=True))
-    for name, shape in zip(names, shapes, strict=True):
-        require_sound_shape(repr(name), shape)
-    return shapes
+    for name, top in zip(names, tops, strict=True):
+        require_sound_shape(repr(name), top.shape)
+    return tops
 
 
 def _is_watched(*layers: Layer) -> bool:

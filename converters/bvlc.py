@@ -1,18 +1,13 @@
 """A network as a prototxt that stock Caffe and OpenCV 4 read, and compute as we do."""
 
-import logging
 from collections.abc import Iterator, Sequence
 
-from caffe_compat.converters.adapting import model_info
+from caffe_compat.converters.weights.adapting import model_info
 from caffe_compat.errors import CaffeCompatError, listing
-from caffe_compat.layers.base import Source
-from caffe_compat.layers.pooling import Pooling
 from caffe_compat.net import Net, Step
 from caffe_compat.schema.messages import Message, copied, describe, pb
 from caffe_compat.schema.text import net_text
 from caffe_compat.schema.usage import describe_input
-
-logger = logging.getLogger(__name__)
 
 BVLC_TYPES = frozenset(
     """AbsVal Accuracy ArgMax BNLL BatchNorm BatchReindex Bias Clip Concat ContrastiveLoss Convolution Crop
@@ -48,59 +43,13 @@ def _stock_layers(step: Step, read: set[str]) -> Iterator[Message]:
     layer = copied(step.layer.spec)
     for name in ("include", "exclude", "phase"):
         layer.ClearField(name)
-    if isinstance(step.layer, Source):
+    if step.is_input:
         used = {top: shape for top, shape in zip(step.tops, step.top_shapes, strict=True) if top in read}
         shapes = [{"dim": shape} for shape in used.values()]
         if used:
             yield pb.LayerParameter(name=layer.name, type="Input", top=used, input_param={"shape": shapes})
         return
-    if layer.type == "AutoCrop":  # the network has worked out the offsets
-        layer.type, layer.crop_param.axis = "Crop", 2
-    if layer.convolution_param.weight_filler.type == "legacy_bilinear":  # the weights replace it anyway
-        layer.convolution_param.weight_filler.type = "bilinear"
-    if isinstance(step.layer, Pooling):
-        yield from _rounding_up(layer, step.layer)
-    elif layer.type == "MaxSelection":
-        yield from _selection(layer, streams=step.bottom_shapes[0][1])
-    else:
-        yield layer
-
-
-def _rounding_up(layer: Message, pooling: Pooling) -> Iterator[Message]:
-    """Caffe 1.0 and OpenCV 4 know no `round_mode`, so ResNet's pooling becomes three layers with the same result."""
-    window, (bottom,), name = pooling.window, layer.bottom, layer.name
-    for field in ("ceil_mode", "round_mode"):
-        layer.pooling_param.ClearField(field)
-    kernel, stride, pad = window.kernel[0], window.stride[0], window.pad[0]
-    square = all(len(set(sizes)) == 1 for sizes in (window.kernel, window.stride, window.pad))
-    if pooling.ceil or set(window.stride) == {1}:
-        yield layer
-    elif square and pooling.method == "MAX" and not pooling.masked and kernel == 2 * pad + 1 and stride <= pad + 1:
-        dense = {"kernel_size": kernel - stride + 1, "pad": pad}
-        yield _layer(f"{name}_dense", "Pooling", [bottom], pooling_param=dense)
-        yield _layer(f"{name}_cut", "Crop", [f"{name}_dense", bottom], crop_param={"axis": 2, "offset": [0]})
-        yield _layer(
-            name, "Pooling", [f"{name}_cut"], layer.top, pooling_param={"kernel_size": stride, "stride": stride}
-        )
-    else:
-        logger.warning("%s rounds down, which needs a BVLC Caffe later than 1.0; OpenCV 4 cannot", describe(layer))
-        layer.pooling_param.round_mode = layer.pooling_param.FLOOR
-        yield layer
-
-
-def _selection(layer: Message, streams: int) -> Iterator[Message]:
-    name, (masks, *predictions) = layer.name, layer.bottom
-    parts = [f"{name}_stream{number}" for number in range(streams)]
-    yield _layer(f"{name}_streams", "Concat", predictions)
-    products = [f"{name}_masked"] if streams > 1 else layer.top
-    yield _layer(f"{name}_masked", "Eltwise", [masks, f"{name}_streams"], products, eltwise_param={"operation": "PROD"})
-    if streams > 1:
-        yield _layer(f"{name}_parts", "Slice", products, parts, slice_param={"slice_point": range(1, streams)})
-        yield _layer(name, "Eltwise", parts, layer.top, eltwise_param={"operation": "MAX"})
-
-
-def _layer(name: str, kind: str, bottoms: Sequence[str], tops: Sequence[str] = (), **blocks: object) -> Message:
-    return pb.LayerParameter(name=name, type=kind, bottom=bottoms, top=tops or [name], **blocks)
+    yield from step.layer.as_bvlc(layer, step.bottom_shapes)
 
 
 def _why_foreign(layer: Message) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from caffe_compat.converters.trunk_names import RESNET_BLOCKS, VGG16_CONVOLUTIONS, resnet_block, resnet_norms
+from caffe_compat.converters.weights.trunk_names import RESNET_BLOCKS, VGG16_CONVOLUTIONS, resnet_block, resnet_norms
 from caffe_compat.prototxt.draft import Draft
 
 # For a `model_info` input. ImageNet trunks see exactly what they were trained on.

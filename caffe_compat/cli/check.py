@@ -20,9 +20,9 @@ def command(
 
     Fails if the network cannot be built, or if the weights do not cover it and --partial is not given.
     """
-    from caffe_compat.converters.summary import COLUMNS, summarise, summarise_exported
     from caffe_compat.inference.engine import open_engine
     from caffe_compat.models import ModelSource
+    from caffe_compat.summary import COLUMNS, summarise, summarise_exported
 
     source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins, partial=partial)
     if source.is_onnx and not shapes and phase == "test":

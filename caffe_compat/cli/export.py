@@ -62,7 +62,7 @@ def command(
     An ONNX file is checked against the network before it is kept; --shape fixes its inputs' sizes. A prototxt is plain
     BVLC text. After an edit, --partial carries over the weights that still fit and fills the rest.
     """
-    from caffe_compat.converters import exporting
+    from caffe_compat import exporting
     from caffe_compat.models import ModelSource
 
     kind = exporting.kind_of_output(
@@ -95,8 +95,8 @@ def command(
         print(plain(exporting.export_weights(net, stored, output, layout)))
         return
 
-    from caffe_compat.converters.adapting import model_info
-    from caffe_compat.converters.onnx_export import export_onnx
+    from caffe_compat.converters.onnx.export import export_onnx
+    from caffe_compat.converters.weights.adapting import model_info
     from caffe_compat.inference.network import calibration
 
     overrides, info = frames.preprocessing(mean, input_scale, channels, None), model_info(net)

@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.opencv import require_opencv
 from caffe_compat.terminal import plain
 
 COMMANDS = (
@@ -87,6 +88,8 @@ def main(arguments: list[str] | None = None) -> None:
     on_termination = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         chosen = tuple(name for name in arguments[:1] if name in COMMANDS)
+        if chosen:
+            require_opencv()
         build_app(chosen or COMMANDS)(arguments, prog_name="caffe-compat")
     except CaffeCompatError as error:
         print(f"error: {plain(str(error))}", file=sys.stderr)

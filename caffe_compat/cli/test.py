@@ -30,7 +30,7 @@ def command(
     import json
     from dataclasses import asdict
 
-    from caffe_compat.inference.out_of_memory import out_of_memory_explained
+    from caffe_compat.backends.out_of_memory import out_of_memory_explained
     from caffe_compat.models import ModelSource
     from caffe_compat.training.alone import open_fed_net
     from caffe_compat.training.checks import require_data

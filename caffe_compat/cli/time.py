@@ -26,7 +26,7 @@ def command(
     partial: options.Partial = False,
 ) -> None:
     """Time each layer's forward and backward pass, as training runs them."""
-    from caffe_compat.inference.out_of_memory import out_of_memory_explained
+    from caffe_compat.backends.out_of_memory import out_of_memory_explained
     from caffe_compat.models import ModelSource
     from caffe_compat.training.alone import open_fed_net
     from caffe_compat.training.memory import keep_freed_memory

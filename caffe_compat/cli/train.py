@@ -47,8 +47,11 @@ def command(
     from dataclasses import replace
 
     from caffe_compat.cli.training_progress import progress_bar
-    from caffe_compat.converters.plugins import load_plugins
+    from caffe_compat.plugins import load_plugins
+    from caffe_compat.schema.state import checked_stages
+    from caffe_compat.training.curriculum import stages_of
     from caffe_compat.training.memory import keep_freed_memory
+    from caffe_compat.training.nets import definitions
     from caffe_compat.training.run import train
     from caffe_compat.training.settings import overridden, read_settings
 
@@ -69,5 +72,7 @@ def command(
     settings = replace(
         settings, data=data or "", test_data=test_data or "", widen=widen_from or ("" if widen else None)
     )
+    if stages or level:
+        checked_stages([net.proto for each in stages_of(settings) for net in definitions(each)], stages or (), level)
     keep_freed_memory()
     train(settings, snapshot, resume, progress_bar)

@@ -17,9 +17,9 @@ from caffe_compat.data.samples import Array, Samples, register_samples
 from caffe_compat.data.transform import TransformedSamples
 from caffe_compat.errors import CaffeCompatError, import_extra, listing, suggest
 from caffe_compat.files import explained
-from caffe_compat.layers.base import show_shape
 from caffe_compat.media.images import decode_like_caffe
 from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.shapes import show_shape
 
 _LMDB_FIELDS = {"source", "batch_size", "backend", "rand_skip", "force_encoded_color", "prefetch"}
 # LMDB allows a process one handle on a database. Without locks, forked workers can read through it too.

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 
 from caffe_compat.data.augment import Draw
-from caffe_compat.data.cache import cached
 from caffe_compat.data.scenes import Annotation, Scene
 from caffe_compat.data.truth import read_annotated, read_true_flow
+from caffe_compat.disk_cache import cached_array
 from caffe_compat.evaluation.reading import invalid_marks
 from caffe_compat.evaluation.truth import FLOW_LEVELS, Truth, truth_from_flow
 from caffe_compat.media import Array
@@ -31,7 +31,7 @@ def read_votes(scene: Scene, motion: bool, settings: Message) -> tuple[Array, Pa
     else:
         files, count = [annotation.path for annotation in annotations], partial(_annotated_votes, annotations)
     recipe = (_READER_VERSION, motion, each, spread, levels, [annotation.kind for annotation in annotations])
-    votes = cached("labels", recipe, files, lambda: _mean_spread(count(each), spread) if spread else count(each))
+    votes = cached_array("labels", recipe, files, lambda: _mean_spread(count(each), spread) if spread else count(each))
     return votes, files[0]
 
 

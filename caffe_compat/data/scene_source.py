@@ -13,11 +13,11 @@ import cv2
 import numpy as np
 
 from caffe_compat.data.augment import Augmenter
-from caffe_compat.data.cache import cached
 from caffe_compat.data.layouts import read_scenes
 from caffe_compat.data.samples import spread
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.truth import read_true_flow
+from caffe_compat.disk_cache import cached_array
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.evaluation.labels import LARGEST_LABEL, WHITE
 from caffe_compat.evaluation.reading import read_regions, require_size, sample_of
@@ -142,7 +142,7 @@ class SceneSource:
 
     def estimated_flow(self, start: Frame, end: Frame) -> Flow:
         recipe = (DIS_METHODS.get(self.estimator), cv2.__version__)
-        return cached("flow", recipe, (start[0], end[0]), lambda: dis_flow(start[1], end[1], self.estimator))
+        return cached_array("flow", recipe, (start[0], end[0]), lambda: dis_flow(start[1], end[1], self.estimator))
 
     @cached_property
     def _image_folder(self) -> str:

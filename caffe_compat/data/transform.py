@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffe_compat.converters.caffemodel import read_binaryproto
+from caffe_compat.converters.weights.caffemodel import read_binaryproto
 from caffe_compat.data.samples import Array, Samples
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import show_shape
 from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.shapes import show_shape
 
 Cut = Callable[[Array], Array]
 

@@ -7,9 +7,9 @@ from typing import Any
 import cv2
 import numpy as np
 
+from caffe_compat.backends.base import Precision
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike
-from caffe_compat.inference.engine import Precision
 from caffe_compat.inference.frame_model import FrameModel
 from caffe_compat.inference.network import Maps, UnsuitableModel
 from caffe_compat.inference.output_maps import Size

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from caffe_compat.backends.base import Precision
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.files import PathLike
-from caffe_compat.inference.engine import Precision
 from caffe_compat.inference.network import Network, UnsuitableModel
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import DIS_METHODS, FlowEstimator, dis_flow

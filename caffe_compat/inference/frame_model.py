@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from caffe_compat.backends.base import Precision
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike
 from caffe_compat.inference.clips import Frame, find_clips
-from caffe_compat.inference.engine import Precision
 from caffe_compat.inference.flow_estimators import METHODS, open_flow
 from caffe_compat.inference.frame_files import FlowFiles, MapFiles
 from caffe_compat.inference.network import MapMaker, Maps, Network, as_seen, map_inputs, map_model

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from caffe_compat.backends.base import Precision
+from caffe_compat.disk_cache import file_digest
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.inference.batching import Batcher
-from caffe_compat.inference.engine import Calibration, Engine, Precision, Signature, open_engine
-from caffe_compat.inference.engine.cache import file_digest
+from caffe_compat.inference.engine import Calibration, Engine, Signature, open_engine
 from caffe_compat.inference.output_maps import OutputMaps, Size, place
 from caffe_compat.inference.preprocessing import Preprocessing, resolve_info
 from caffe_compat.media import Array, Map, Picture, size_text

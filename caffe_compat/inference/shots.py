@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+from caffe_compat.backends.devices import thread_count
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.clips import Clip, Frame
-from caffe_compat.inference.engine.devices import thread_count
 from caffe_compat.media import Picture
 from caffe_compat.threads import in_threads
 

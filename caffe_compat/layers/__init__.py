@@ -1,61 +1,12 @@
-"""The layers, one family a file. Importing a family registers its types."""
+"""The layers, one family a file. Every file here is imported, which registers its types."""
 
-from caffe_compat.layers import (
-    activations,
-    batch_norm,
-    boundary_losses,
-    class_losses,
-    combining,
-    constants,
-    convolution,
-    correlation,
-    cropping,
-    dense,
-    detection,
-    flow,
-    forest,
-    losses,
-    means,
-    normalization,
-    pooling,
-    python,
-    recurrent,
-    reducing,
-    resampling,
-    resizing,
-    scaling,
-    shaping,
-    sources,
-)
+import pkgutil
+from importlib import import_module
+
 from caffe_compat.layers.base import Layer
 from caffe_compat.layers.registry import register_layer
 
-__all__ = [
-    "Layer",
-    "activations",
-    "batch_norm",
-    "boundary_losses",
-    "class_losses",
-    "combining",
-    "constants",
-    "convolution",
-    "correlation",
-    "cropping",
-    "dense",
-    "detection",
-    "flow",
-    "forest",
-    "losses",
-    "means",
-    "normalization",
-    "pooling",
-    "python",
-    "recurrent",
-    "reducing",
-    "register_layer",
-    "resampling",
-    "resizing",
-    "scaling",
-    "shaping",
-    "sources",
-]
+__all__ = ["Layer", "register_layer"]
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

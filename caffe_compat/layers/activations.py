@@ -3,16 +3,18 @@
 import math
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import SameShape, Shape, require_channels
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.graph import ops
+from caffe_compat.layers.base import GraphLayer, Layer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.messages import Message
+from caffe_compat.schema.shapes import Shape
 
 
-def affine(x: Tensor, scale: float, shift: float) -> Tensor:
+def affine(x: Value, scale: float, shift: float) -> Value:
     """scale * x + shift, without the steps that change nothing."""
     x = x if scale == 1 else x * scale
     return x + shift if shift else x
@@ -26,17 +28,17 @@ def _log_of_base(settings: Message) -> float:
     return math.log(settings.base)
 
 
-@register_layer("ReLU")
-class ReLU(SameShape):
+@built_in("ReLU")
+class ReLU(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         self.slope: float = self.spec.relu_param.negative_slope
 
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.leaky_relu(x, self.slope) if self.slope else x.relu()
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Relu(self.slope), x)
 
 
-@register_layer("PReLU")
-class PReLU(SameShape):
+@built_in("PReLU")
+class PReLU(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.prelu_param
         if len(bottoms[0]) < 2:
@@ -44,59 +46,57 @@ class PReLU(SameShape):
         shape = () if settings.channel_shared else bottoms[0][1:2]
         self.add_blob(shape, settings.filler if settings.HasField("filler") else 0.25)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        for channels in self.blobs[0].shape:
-            require_channels(bottoms[0], channels)
-        return [bottoms[0]]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.prelu(x, self.blobs[0].reshape(-1).to(x.dtype))
+    def forward(self, x: Value) -> Value:
+        return apply(ops.PRelu(self.blobs[0]), x)
 
 
-@register_layer("ELU")
-class ELU(SameShape):
+@built_in("ELU")
+class ELU(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         self.alpha: float = self.spec.elu_param.alpha
 
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.elu(x, self.alpha)
+    def forward(self, x: Value) -> Value:
+        below = apply(ops.Function("exp"), apply(ops.Clip(None, 0), x)) - 1
+        return apply(ops.Relu(), x) + affine(below, self.alpha, 0)
 
 
-@register_layer("Sigmoid")
-class Sigmoid(SameShape):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.sigmoid()
+@built_in("Sigmoid")
+class Sigmoid(GraphLayer):
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Sigmoid(), x)
 
 
-@register_layer("Swish")
-class Swish(SameShape):
+@built_in("Swish")
+class Swish(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         self.beta: float = self.spec.swish_param.beta
 
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.silu(x) if self.beta == 1 else x * (x * self.beta).sigmoid()
+    def forward(self, x: Value) -> Value:
+        return x * apply(ops.Sigmoid(), affine(x, self.beta, 0))
 
 
-@register_layer("TanH")
-class TanH(SameShape):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.tanh()
+@built_in("TanH")
+class TanH(GraphLayer):
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Function("tanh"), x)
 
 
-@register_layer("AbsVal")
-class AbsVal(SameShape):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.abs()
+@built_in("AbsVal")
+class AbsVal(GraphLayer):
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Function("abs"), x)
 
 
-@register_layer("BNLL")
-class BNLL(SameShape):
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.softplus(x)
+@built_in("BNLL")
+class BNLL(GraphLayer):
+    def forward(self, x: Value) -> Value:
+        # log(1 + exp(x)), in a form that cannot overflow.
+        size = apply(ops.Function("abs"), x)
+        return (x + size) * 0.5 + apply(ops.Function("log"), apply(ops.Function("exp"), size * -1) + 1)
 
 
-@register_layer("Clip")
-class Clip(SameShape):
+@built_in("Clip")
+class Clip(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.clip_param
         if not settings.IsInitialized():
@@ -104,36 +104,36 @@ class Clip(SameShape):
         self.low: float = settings.min
         self.high: float = settings.max
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Clip(self.low, self.high), x)
 
 
-@register_layer("Threshold")
-class Threshold(SameShape):
+@built_in("Threshold")
+class Threshold(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         self.threshold: float = self.spec.threshold_param.threshold
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (x > self.threshold).to(x.dtype)
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Step(self.threshold), x)
 
 
-@register_layer("Power")
-class Power(SameShape):
+@built_in("Power")
+class Power(GraphLayer):
     """(scale * x + shift) ^ power."""
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.power_param
         self.power, self.scale, self.shift = settings.power, settings.scale, settings.shift
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Value) -> Value:
         if self.scale == 0 or self.power == 0:  # a constant, even where x is not finite
-            return torch.full_like(x, self.shift).pow(self.power)
+            x = apply(ops.Step(math.inf), x)
         x = affine(x, self.scale, self.shift)
-        return x if self.power == 1 else x.pow(self.power)
+        return x if self.power == 1 else apply(ops.Power(self.power), x)
 
 
-@register_layer("Exp")
-class Exp(SameShape):
+@built_in("Exp")
+class Exp(GraphLayer):
     """base ^ (scale * x + shift)."""
 
     def setup(self, *bottoms: Shape) -> None:
@@ -141,24 +141,24 @@ class Exp(SameShape):
         log_of_base = 0.0 if settings.base == 1 else _log_of_base(settings)
         self.scale, self.shift = log_of_base * settings.scale, log_of_base * settings.shift
 
-    def forward(self, x: Tensor) -> Tensor:
-        return affine(x, self.scale, self.shift).exp()
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Function("exp"), affine(x, self.scale, self.shift))
 
 
-@register_layer("Log")
-class Log(SameShape):
+@built_in("Log")
+class Log(GraphLayer):
     """The logarithm of scale * x + shift."""
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.log_param
         self.scale, self.shift, self.factor = settings.scale, settings.shift, 1 / _log_of_base(settings)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return affine(affine(x, self.scale, self.shift).log(), self.factor, 0)
+    def forward(self, x: Value) -> Value:
+        return affine(apply(ops.Function("log"), affine(x, self.scale, self.shift)), self.factor, 0)
 
 
-@register_layer("Dropout")
-class Dropout(SameShape):
+@built_in("Dropout")
+class Dropout(Layer):
     """With the SegNet fork's `sample_weights_test` it drops values in the TEST phase too."""
 
     def setup(self, *bottoms: Shape) -> None:
@@ -168,20 +168,29 @@ class Dropout(SameShape):
         if not 0 <= self.ratio < 1:
             raise CaffeCompatError(f"dropout_ratio must be from 0 to below 1, not {self.ratio:g}")
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training or self.always):
+    def lowers(self) -> bool:
+        return not (self.training or self.always)
+
+    def is_repeatable(self) -> bool:
+        return self.lowers()
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return list(bottoms)
+
+    def forward(self, x: Value) -> Value:
+        if self.lowers():
             return x
         if torch.compiler.is_exporting():  # runtimes remove an ONNX Dropout
             return x * (torch.rand_like(x) >= self.ratio) / (1 - self.ratio)
         return functional.dropout(x, self.ratio)
 
 
-@register_layer("SpatialDropout")
+@built_in("SpatialDropout")
 class SpatialDropout(Dropout):
     """Drops whole channels, as ENet's Python layer does."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training or self.always):
+    def forward(self, x: Value) -> Value:
+        if self.lowers():
             return x
         kept = torch.rand((*x.shape[:2], *[1] * (x.ndim - 2)), device=x.device) >= self.ratio
         return x * (kept / (1 - self.ratio)).to(x.dtype)

@@ -1,23 +1,23 @@
 """What every layer is: a small module made from its prototxt entry."""
 
 import copy
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.graph.ops import Opaque
+from caffe_compat.graph.symbols import Symbol, record
+from caffe_compat.layers.torch_ops import Value, as_tuple
 from caffe_compat.schema.custom import own_settings
+from caffe_compat.schema.geometry import INPUT_GRIDS, Grids
 from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.shapes import Shape, require_sound_shape
 
-Shape = tuple[int, ...]
 # How many bottoms or tops a layer takes: (least, most), where None is no limit.
 Count = tuple[int, int | None]
-
-MAX_BLOB_VALUES = 2**31 - 1  # Caffe's own limit
-MAX_AXES = 32  # likewise
 
 
 class Blobs(nn.ParameterList):
@@ -40,6 +40,8 @@ class Layer(nn.Module):
     `forward` takes one tensor for each bottom and returns a tensor, or a tuple with one for each top. It must leave
     its arguments as they are. Autograd gives its gradient and torch.onnx its export. A fault of the user's is a
     CaffeCompatError; the network adds the file, line and layer. `self.training` is the layer's phase.
+
+    All that other code needs to know of a layer, the layer declares here.
     """
 
     bottoms: ClassVar[Count] = (1, 1)
@@ -48,6 +50,20 @@ class Layer(nn.Module):
     default_loss_weight: ClassVar[float] = 0.0
     # Whether the tops' sizes depend on values. `top_shapes` then only gives an example.
     sizes_vary: ClassVar[bool] = False
+    # Whether it computes in torch alone, as tracing it for ONNX needs.
+    traceable: ClassVar[bool] = True
+    # Whether all its code is this package's, so that a cached conversion cannot go stale. Registering sets this.
+    built_in: ClassVar[bool] = False
+    # Whether it reads blocks that the schema lacks, through `settings`. For other layers they are an error.
+    custom_settings: ClassVar[bool] = False
+    # Whether its tops are the network's inputs, which the caller or a data loader supplies.
+    is_source: ClassVar[bool] = False
+    # Whether the prototxt leaves its first top's channels, or its size, to the data.
+    guesses_channels = guesses_size = False
+    # Whether its bottoms are outputs of the network: "always", or "if there is no other".
+    shows_bottoms: ClassVar[str] = "never"
+    # The network's `model_info`, which the network sets.
+    model_info: Message = pb.ModelInfo()
 
     def __init__(self, spec: Message) -> None:
         super().__init__()
@@ -56,6 +72,9 @@ class Layer(nn.Module):
         self.fillers: list[Message | Tensor] = []
         # Indices of the blobs that hold statistics, which no solver may update.
         self.statistics: set[int] = set()
+
+    def connect(self, blobs: Mapping[str, Symbol]) -> None:
+        """Before `setup`: complete `self.spec` with what follows from the blobs that earlier layers have made."""
 
     def setup(self, *bottoms: Shape) -> None:
         """Check the settings and call `add_blob`, once, given the bottoms' declared shapes."""
@@ -79,7 +98,7 @@ class Layer(nn.Module):
         self.blobs[index] = blob
 
     def random_fillers(self) -> list[Message | Tensor]:
-        """For random weights that give finite, lively results. Deploy files often name no filler, which means zeros."""
+        """Fillers for seeded weights. Deploy files often name none, which would mean zeros."""
         return [
             pb.FillerParameter(type="xavier") if blob.ndim > 1 and _is_zeros(filler) else filler
             for blob, filler in zip(self.blobs, self.fillers, strict=True)
@@ -92,9 +111,60 @@ class Layer(nn.Module):
     def forget(self) -> None:
         """Drop whatever the layer carries from one call to the next."""
 
+    def lowers(self) -> bool:
+        """Whether `forward` is written in graph operations, so that it takes symbols as well as tensors."""
+        return False
+
+    def can_replay(self) -> bool:
+        """Whether a CUDA graph may stand in for `forward`: a replay repeats its kernels, but none of its Python."""
+        return self.built_in and self.traceable and not self.sizes_vary
+
+    def is_repeatable(self) -> bool:
+        """Whether running it again gives the same values and changes nothing."""
+        return self.built_in and not self.training
+
+    def makes_data(self) -> bool:
+        """Whether it reads samples by itself. For deployment its tops then become inputs."""
+        return False
+
+    def absorbs(self, following: "Layer") -> bool:
+        """Whether `forward` can do that layer's work too, given its blobs as further arguments."""
+        return False
+
+    def weights_needed(self, *bottoms: Shape) -> int:
+        """If the size of its first blob depends on the picture's, that size for those bottoms; otherwise 0."""
+        return 0
+
+    def scales_channels(self) -> int:
+        """If all it does is to scale and shift each channel by its blobs, the number of channels; otherwise 0."""
+        return 0
+
+    def remark(self) -> str:
+        """What `check` should say of it."""
+        return ""
+
+    def tune_for_cpu_training(self) -> None:
+        """Take kernels with quicker gradients, which may round differently."""
+
+    def as_bvlc(self, spec: Message, bottoms: Sequence[Shape]) -> list[Message]:
+        """Layers that compute the same in stock Caffe, as far as there are any. `spec` is a copy, to change at will."""
+        return [spec]
+
+    def symbolic(self, *bottoms: Symbol) -> tuple[Symbol, ...]:
+        """The tops, with the operations that make them."""
+        return as_tuple(self.forward(*bottoms)) if self.lowers() else tuple(record(Opaque(self), *bottoms))
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        """By default `forward` is run on tensors without values. Override this if shapes depend on values."""
+        """By default `forward` is run without values. Override this if shapes depend on values."""
+        if self.lowers():
+            return [top.shape for top in self.symbolic(*map(Symbol, bottoms))]
         return self.shapes_by_running("meta", bottoms)
+
+    def top_grids(self, bottoms: Sequence[tuple[Shape, Grids]], top: Shape) -> Grids:
+        """Where a top's pixels lie, if the layer does not lower. By default on its first bottom's, or nowhere known."""
+        if not bottoms:
+            return INPUT_GRIDS
+        return bottoms[0][1] if bottoms[0][0][2:] == top[2:] else None
 
     def shapes_by_running(self, device: str, bottoms: Sequence[Shape]) -> list[Shape]:
         """Runs a twin on zeros, so that neither statistics nor other threads notice."""
@@ -108,11 +178,14 @@ class Layer(nn.Module):
     forward: Callable[..., Any]
 
 
-class SameShape(Layer):
-    """A layer whose one top has the shape of its first bottom."""
+class GraphLayer(Layer):
+    """A layer whose `forward` uses only `apply` and arithmetic.
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [bottoms[0]]
+    That one definition gives its shapes, geometry, gradient and ONNX form, and runs on every back end.
+    """
+
+    def lowers(self) -> bool:
+        return True
 
 
 class Source(Layer):
@@ -120,24 +193,20 @@ class Source(Layer):
 
     bottoms = (0, 0)
     tops: ClassVar[Count] = (1, None)
-    # The network's `model_info`, which the network sets.
-    model_info: Message = pb.ModelInfo()
+    is_source = True
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         """The shapes to build with when the caller gives none."""
         raise NotImplementedError
 
 
-class Sink(Layer):
-    """A layer without tops that in Caffe writes its bottoms to a file. Here they become outputs of the network."""
+class Sink(GraphLayer):
+    """A layer without tops."""
 
     bottoms = (1, None)
     tops = (0, 0)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return []
-
-    def forward(self, *bottoms: Tensor) -> tuple[()]:
+    def forward(self, *bottoms: Value) -> tuple[()]:
         return ()
 
 
@@ -149,51 +218,9 @@ def constant_fillers(*values: float) -> list[Message | Tensor]:
     return [pb.FillerParameter(value=value) for value in values]
 
 
-def as_tuple(tops: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return (tops,) if isinstance(tops, Tensor) else tuple(tops)
-
-
-def show_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
-
-
-def require_sound_shape(what: str, shape: Sequence[int]) -> None:
-    if len(shape) > MAX_AXES or min(shape, default=1) < 1 or math.prod(shape) > MAX_BLOB_VALUES:
-        limits = f"a blob has up to {MAX_AXES} axes and 1 to {MAX_BLOB_VALUES:,} values"
-        raise CaffeCompatError(f"{what} would be {show_shape(shape[: MAX_AXES + 1])}; {limits}")
-
-
-def canonical_axis(axis: int, rank: int) -> int:
-    """An axis counted from the front, where the prototxt may count from the back."""
-    if not -rank <= axis < rank:
-        raise CaffeCompatError(f"axis {axis} does not exist in a blob with {rank} axes")
-    return axis % rank
-
-
-def require_same_shapes(*blobs: Tensor | Shape) -> None:
-    """Caffe never broadcasts where torch silently would."""
-    shapes = [blob.shape if isinstance(blob, Tensor) else blob for blob in blobs]
-    if any(shape != shapes[0] for shape in shapes[1:]):
-        raise CaffeCompatError(f"the bottoms' shapes differ: {', '.join(map(show_shape, shapes))}")
-
-
-def require_pictures(*shapes: Sequence[int]) -> None:
-    for shape in shapes:
-        if len(shape) != 4:
-            raise CaffeCompatError(f"needs blobs of four axes, NxCxHxW, not {show_shape(shape)}")
-
-
-def four_axes(shape: Sequence[int]) -> Shape:
-    """Older layers see every blob as NxCxHxW, and give their tops that form."""
-    if len(shape) > 4:
-        raise CaffeCompatError(f"takes at most four axes, not {show_shape(shape)}")
-    return (*shape, 1, 1, 1, 1)[:4]
-
-
-def require_channels(shape: Sequence[int], channels: int, axis: int = 1) -> None:
-    """The weights fix how many channels a layer takes, whatever else a later input changes."""
-    if len(shape) <= axis or shape[axis] != channels:
-        raise CaffeCompatError(f"its weights are for {channels} channels, but the bottom is {show_shape(shape)}")
+def stock_layer(name: str, kind: str, bottoms: Sequence[str], tops: Sequence[str] = (), **blocks: object) -> Message:
+    """An entry for `as_bvlc`. Its top has its name, unless `tops` are given."""
+    return pb.LayerParameter(name=name, type=kind, bottom=bottoms, top=tops or [name], **blocks)
 
 
 def require_positive(settings: Message, *names: str) -> None:
@@ -207,11 +234,6 @@ def refuse_fields(settings: Message, *names: str) -> None:
     for field, value in settings.ListFields():
         if field.name in names and value != field.default_value:
             raise CaffeCompatError(f"{field.name} is not supported in this layer")
-
-
-def plus_tiny(x: Tensor, eps: float) -> Tensor:
-    """x + eps. torch.onnx's optimiser takes a constant below 1e-8 for zero, so an export adds it at a larger scale."""
-    return (x * 2.0**20 + eps * 2.0**20) / 2.0**20 if torch.compiler.is_exporting() and 0 < eps < 1e-7 else x + eps
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -1,39 +1,61 @@
 """The three batch normalisations: BVLC's, the SegNet fork's and the PSPNet fork's."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, constant_fillers, four_axes, plus_tiny, require_channels
-from caffe_compat.layers.registry import register_layer
-from caffe_compat.layers.scaling import Scale
+from caffe_compat.graph import ops
+from caffe_compat.graph.symbols import Symbol
+from caffe_compat.layers.base import GraphLayer, Layer, constant_fillers
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.shaping import reshaped, with_four_axes
+from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.messages import Message, enum_name
+from caffe_compat.schema.shapes import Shape, four_axes, require_channels
 
 
-def by_batch(x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` normalised by its own statistics, with each channel's mean and unbiased variance, from one fused call."""
-    if torch.compiler.is_exporting() or x.numel() == x.shape[1]:
-        # Not every runtime has ONNX's training mode, and torch's variance of one value is NaN.
-        axes, per_channel = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
-        mean = x.mean(axes, keepdim=True)
-        variance = (x - mean).square().mean(axes, keepdim=True)
-        y = (x - mean) / plus_tiny(variance, eps).sqrt()
-        y = y if scale is None else y * scale.reshape(per_channel)
-        y = y if shift is None else y + shift.reshape(per_channel)
-        return y, mean.detach().flatten(), variance.detach().flatten()
+def batch_statistics(x: Value) -> tuple[Value, Value]:
+    """Each channel's mean and biased variance, with the axes of `x`."""
+    average = ops.Reduce("mean", (0, *range(2, x.ndim)))
+    mean = apply(average, x)
+    return mean, apply(average, apply(ops.Power(2), x - mean))
+
+
+def by_batch(x: Value, scale: Tensor | None, shift: Tensor | None, eps: float) -> tuple[Value, Value, Value]:
+    """`x` normalised by its own statistics, with each channel's mean and unbiased variance."""
+    if isinstance(x, Symbol) or math.prod(x.shape) == x.shape[1]:  # torch's variance of one value is NaN
+        mean, variance = batch_statistics(x)
+        y = (x - mean) / apply(ops.Function("sqrt"), variance + eps)
+        y = y if scale is None else apply(ops.Affine(scale, shift), y)
+        return y, *(each if isinstance(x, Symbol) else each.detach().flatten() for each in (mean, variance))
     dtype = torch.promote_types(x.dtype, torch.float32) if scale is None else scale.dtype
     mean, variance = torch.zeros(2, x.shape[1], device=x.device, dtype=dtype)
     return torch.batch_norm(x, scale, shift, mean, variance, True, 1.0, eps, True), mean, variance
 
 
 def by_statistics(
-    x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float
-) -> Tensor:
-    return torch.nn.functional.batch_norm(x, mean, variance, scale, shift, eps=eps)
+    x: Value, mean: Tensor, variance: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float
+) -> Value:
+    if isinstance(x, Tensor):  # one kernel, which computes in fp32 even for a bf16 blob
+        return torch.nn.functional.batch_norm(x, mean, variance, scale, shift, eps=eps)
+    gain = (variance + eps).rsqrt() * (1 if scale is None else scale)
+    return apply(ops.Affine(gain, (0 if shift is None else shift) - mean * gain), x)
 
 
-@register_layer("BatchNorm")
-class BatchNorm(Layer):
+class Normalization(GraphLayer):
+    """Normalises each channel, by the batch's statistics or by stored ones."""
+
+    def uses_batch(self) -> bool:
+        raise NotImplementedError
+
+    def is_repeatable(self) -> bool:
+        return super().is_repeatable() and not self.uses_batch()
+
+
+@built_in("BatchNorm")
+class BatchNorm(Normalization):
     """Its blobs are decaying sums of the mean, of the variance and of ones. A Scale layer usually follows."""
 
     def setup(self, *bottoms: Shape) -> None:
@@ -50,33 +72,32 @@ class BatchNorm(Layer):
     def random_fillers(self) -> list[Message | Tensor]:
         return constant_fillers(0, 1, 1)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require_channels((*bottoms[0], 1), len(self.blobs[0]))
-        return [bottoms[0]]
+    def uses_batch(self) -> bool:
+        return self.training if self.frozen is None else not self.frozen
 
-    def forward(self, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+    def forward(self, x: Value, scale: Tensor | None = None, shift: Tensor | None = None) -> Value:
         if x.ndim == 1:
-            return self.forward(x[:, None])[:, 0]
+            return reshaped(self.forward(reshaped(x, -1, 1)), -1)
         means, variances, count = self.blobs
-        if not self.training if self.frozen is None else self.frozen:
+        require_channels(x.shape, len(means))
+        if not self.uses_batch():
             share = torch.where(count == 0, count, count.reciprocal())
             return by_statistics(x, means * share, variances * share, scale, shift, self.eps)
         y, mean, variance = by_batch(x, scale, shift, self.eps)
-        if not torch.compiler.is_exporting():
+        if isinstance(x, Tensor):
             sums = [means, variances, count]
             torch._foreach_mul_(sums, self.decay)
             torch._foreach_add_(sums[:2], [mean, variance])
             count.add_(1)
         return y
 
-    def absorbs(self, layer: Layer) -> bool:
-        """Whether `layer` is a Scale whose blobs `forward` can take, which saves several passes over the blob."""
-        one_a_channel = isinstance(layer, Scale) and layer.axis == 1 and len(layer.spec.bottom) == 1
-        return one_a_channel and layer.blobs[0].shape == self.blobs[0].shape
+    def absorbs(self, following: Layer) -> bool:
+        """Taking a Scale's blobs saves several passes over the blob."""
+        return following.scales_channels() == len(self.blobs[0])
 
 
-@register_layer("BN")
-class SegNetBN(Layer):
+@built_in("BN")
+class SegNetBN(Normalization):
     """LEARN uses the batch's statistics in any phase. INFERENCE expects them folded into the scale and shift."""
 
     tops = (1, 3)
@@ -93,26 +114,20 @@ class SegNetBN(Layer):
     def random_fillers(self) -> list[Message | Tensor]:
         return constant_fillers(1, 0)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shape, per_channel = four_axes(bottoms[0]), tuple(self.blobs[0].shape)
-        require_channels(shape, per_channel[1])
-        return [shape, per_channel, per_channel][: len(self.spec.top)]
+    def uses_batch(self) -> bool:
+        return self.learning
 
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        x = x if x.ndim == 4 else x.reshape(four_axes(x.shape))
-        scale, shift = self.blobs
-        if not self.learning:
-            require_channels(x.shape, scale.shape[1])
-            return (torch.addcmul(shift.to(x.dtype), x, scale.to(x.dtype)),)
-        y = by_batch(x, scale.flatten(), shift.flatten(), self.eps)[0]
+    def forward(self, x: Value) -> tuple[Value, ...]:
+        x, (scale, shift) = with_four_axes(x), (blob.flatten() for blob in self.blobs)
+        require_channels(x.shape, len(scale))
+        y = by_batch(x, scale, shift, self.eps)[0] if self.learning else apply(ops.Affine(scale, shift), x)
         if len(self.spec.top) == 1:
             return (y,)
-        mean = x.detach().mean((0, 2, 3), keepdim=True)
-        return (y, mean, (x.detach() - mean).square().mean((0, 2, 3), keepdim=True))[: len(self.spec.top)]
+        return (y, *batch_statistics(x.detach() if isinstance(x, Tensor) else x))[: len(self.spec.top)]
 
 
-@register_layer("PSPNetBN")
-class PSPNetBN(Layer):
+@built_in("PSPNetBN")
+class PSPNetBN(Normalization):
     """Its blobs are slope, bias, and running averages of the mean and the variance."""
 
     def setup(self, *bottoms: Shape) -> None:
@@ -129,18 +144,18 @@ class PSPNetBN(Layer):
     def random_fillers(self) -> list[Message | Tensor]:
         return constant_fillers(1, 0, 0, 1)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require_channels(bottoms[0], self.blobs[0].shape[1])
-        return [bottoms[0]]
+    def uses_batch(self) -> bool:
+        return self.training and not self.frozen
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Value) -> Value:
         slope, bias, means, variances = (blob.view(-1) for blob in self.blobs)
+        require_channels(x.shape, len(slope))
         if self.frozen:
             return by_statistics(x, means, variances, slope.detach(), bias.detach(), self.eps)
         if not self.training:
             return by_statistics(x, means, variances, slope, bias, self.eps)
         y, mean, variance = by_batch(x, slope, bias, self.eps)
-        if not torch.compiler.is_exporting():
+        if isinstance(x, Tensor):
             means.lerp_(mean, 1 - self.momentum)
             variances.lerp_(variance * (1 - x.shape[1] / x.numel()), 1 - self.momentum)  # the fork's is biased
         return y

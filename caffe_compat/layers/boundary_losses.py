@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from caffe_compat.layers.base import Shape, refuse_fields
+from caffe_compat.layers.base import refuse_fields
 from caffe_compat.layers.losses import Loss, cross_entropy_with_logits
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.schema.shapes import Shape
 
 
-@register_layer("WeightedSigmoidCrossEntropyLoss")
+@built_in("WeightedSigmoidCrossEntropyLoss")
 class WeightedSigmoidCrossEntropyLoss(Loss):
     """HED's loss (Xie and Tu 2015) of logits against labels of the same shape.
 

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, canonical_axis, refuse_fields, require_positive, show_shape
+from caffe_compat.layers.base import Layer, refuse_fields, require_positive
 from caffe_compat.layers.fillers import read_blob
 from caffe_compat.layers.index_guard import guarded_indices
 from caffe_compat.layers.losses import Loss
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.registry import built_in
 from caffe_compat.schema.messages import enum_name
+from caffe_compat.schema.shapes import Shape, canonical_axis, show_shape
 
 # Caffe floors a probability before it takes the logarithm: at FLT_MIN in SoftmaxWithLoss, and at this elsewhere.
 LEAST_PROBABILITY = 1e-20
@@ -66,7 +67,7 @@ class ClassLoss(Loss):
         return (loss,) if len(self.spec.top) == 1 else (loss, scores.detach().softmax(self.axis))
 
 
-@register_layer("SoftmaxWithLoss")
+@built_in("SoftmaxWithLoss")
 class SoftmaxWithLoss(ClassLoss):
     """The SegNet fork's `class_weighting` counts only with `weight_by_label_freqs`, and not in the divisor."""
 
@@ -96,7 +97,7 @@ class SoftmaxWithLoss(ClassLoss):
         return self.results(terms if self.class_weights is None else terms * self.class_weights[labels], valid, scores)
 
 
-@register_layer("InfogainLoss")
+@built_in("InfogainLoss")
 class InfogainLoss(ClassLoss):
     """Weights the log-probabilities by the label's row of a matrix: the third bottom, or a binaryproto `source`."""
 
@@ -129,7 +130,7 @@ class InfogainLoss(ClassLoss):
         return self.results(-(matrix[labels] * self.logarithms(rows)).sum(1), valid, scores)
 
 
-@register_layer("LegacyInfogainLoss")
+@built_in("LegacyInfogainLoss")
 class LegacyInfogainLoss(InfogainLoss):
     """Before 2017, as in the HED and SegNet forks, it took probabilities and not logits."""
 
@@ -153,14 +154,14 @@ class ItemLoss(ClassLoss):
         return as_rows(scores.reshape(scores.shape[0], -1), labels, 1, None)[:2]
 
 
-@register_layer("MultinomialLogisticLoss")
+@built_in("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(ItemLoss):
     def forward(self, probabilities: Tensor, labels: Tensor) -> Tensor:
         rows, labels = self.rows(probabilities, labels)
         return -_floored(rows.gather(1, labels[:, None]), LEAST_PROBABILITY).log().mean()
 
 
-@register_layer("HingeLoss")
+@built_in("HingeLoss")
 class HingeLoss(ItemLoss):
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
         rows, labels = self.rows(scores, labels)
@@ -170,7 +171,7 @@ class HingeLoss(ItemLoss):
         return (margins.square() if squared else margins).sum() / rows.shape[0]
 
 
-@register_layer("Accuracy")
+@built_in("Accuracy")
 class Accuracy(Layer):
     """The share of labels among the `top_k` scores, where a tie counts against. A second top has it for each class.
 
@@ -213,7 +214,7 @@ class Accuracy(Layer):
         return overall, torch.where(sizes > 0, (right & members).sum(0) / sizes, self.share_of_absent_class)
 
 
-@register_layer("LegacyAccuracy")
+@built_in("LegacyAccuracy")
 class LegacyAccuracy(Accuracy):
     """Up to Caffe 1.0, and so in the HED and SegNet forks, a tie goes to the later class."""
 
@@ -221,7 +222,7 @@ class LegacyAccuracy(Accuracy):
         return classes > labels
 
 
-@register_layer("SegNetAccuracy")
+@built_in("SegNetAccuracy")
 class SegNetAccuracy(LegacyAccuracy):
     """The SegNet fork gives the second top four axes, and counts a class that does not occur as right."""
 

@@ -1,15 +1,15 @@
 """Layers that join several blobs into one."""
 
-from functools import reduce
-
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.graph import ops
 from caffe_compat.layers.activations import affine
-from caffe_compat.layers.base import Layer, Shape, canonical_axis, require_same_shapes, show_shape
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.base import GraphLayer, stock_layer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.messages import Message, enum_name
+from caffe_compat.schema.shapes import Shape, canonical_axis, show_shape
 
 
 def axis_or_legacy_dim(settings: Message, legacy: str, rank: int) -> int:
@@ -18,26 +18,23 @@ def axis_or_legacy_dim(settings: Message, legacy: str, rank: int) -> int:
     return canonical_axis(getattr(settings, legacy) if settings.HasField(legacy) else settings.axis, rank)
 
 
-@register_layer("Concat")
-class Concat(Layer):
+def concatenated(blobs: Sequence[Value], axis: int) -> Value:
+    return apply(ops.Concat(axis), *blobs) if len(blobs) > 1 else blobs[0]
+
+
+@built_in("Concat")
+class Concat(GraphLayer):
     bottoms = (1, None)
 
     def setup(self, *bottoms: Shape) -> None:
         self.axis = axis_or_legacy_dim(self.spec.concat_param, "concat_dim", len(bottoms[0]))
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        before, after = bottoms[0][: self.axis], bottoms[0][self.axis + 1 :]
-        if any(shape != (*before, *shape[self.axis :][:1], *after) or shape == before for shape in bottoms):
-            shown = ", ".join(map(show_shape, bottoms))
-            raise CaffeCompatError(f"the bottoms may differ on axis {self.axis} only, but they are {shown}")
-        return [(*before, sum(shape[self.axis] for shape in bottoms), *after)]
-
-    def forward(self, *bottoms: Tensor) -> Tensor:
-        return torch.cat(bottoms, self.axis)
+    def forward(self, *bottoms: Value) -> Value:
+        return concatenated(bottoms, self.axis)
 
 
-@register_layer("Eltwise")
-class Eltwise(Layer):
+@built_in("Eltwise")
+class Eltwise(GraphLayer):
     """One bottom is allowed, as in the FlowNet fork, which scales a blob that way."""
 
     bottoms = (1, None)
@@ -51,49 +48,31 @@ class Eltwise(Layer):
         if self.operation != "SUM" and set(self.coefficients) != {1}:
             raise CaffeCompatError(f"coeff applies to the operation SUM only, not to {self.operation}")
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require_same_shapes(*bottoms)
-        return [bottoms[0]]
-
-    def forward(self, *bottoms: Tensor) -> Tensor:
-        require_same_shapes(*bottoms)
-        if self.operation == "PROD":
-            return reduce(torch.mul, bottoms)
-        if self.operation == "MAX":
-            return self._largest(bottoms)
-        total = affine(bottoms[0], self.coefficients[0], 0)
-        for blob, coefficient in zip(bottoms[1:], self.coefficients[1:], strict=True):
-            total = total.add(blob, alpha=coefficient) if coefficient != 1 else total + blob
-        return total
-
-    @staticmethod
-    def _largest(blobs: tuple[Tensor, ...]) -> Tensor:
-        if not (torch.is_grad_enabled() and any(blob.requires_grad for blob in blobs)):
-            return reduce(torch.maximum, blobs)
-        # In a tie torch would split the gradient. Caffe prefers the second bottom, then the first, then the others.
-        return reduce(lambda best, blob: torch.where(blob > best, blob, best), (*blobs[1::-1], *blobs[2:]))
+    def forward(self, *bottoms: Value) -> Value:
+        terms = [affine(blob, coefficient, 0) for blob, coefficient in zip(bottoms, self.coefficients, strict=True)]
+        if len(terms) == 1:
+            return terms[0]
+        if self.operation == "MAX":  # in a tie Caffe prefers the second bottom, then the first, then the others
+            return apply(ops.Combine("max"), *terms[1::-1], *terms[2:])
+        return apply(ops.Combine("sum" if self.operation == "SUM" else "product"), *terms)
 
 
-@register_layer("Axpy")
-class Axpy(Layer):
+@built_in("Axpy")
+class Axpy(GraphLayer):
     """a * x + y, where a has one value for each image and channel, as in squeeze-and-excitation."""
 
     bottoms = (3, 3)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        a, x, y = bottoms
-        require_same_shapes(x, y)
-        if len(x) < 2 or a[:2] != x[:2] or set(a[2:]) - {1}:
-            raise CaffeCompatError(f"the first bottom must be NxCx1x1 for {show_shape(x)}, not {show_shape(a)}")
-        return [x]
-
-    def forward(self, a: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        require_same_shapes(x, y)
-        return torch.addcmul(y, a.reshape(*x.shape[:2], *[1] * (x.ndim - 2)), x)
+    def forward(self, a: Value, x: Value, y: Value) -> Value:
+        if x.ndim < 2 or a.shape[:2] != x.shape[:2] or any(size != 1 for size in a.shape[2:]):
+            shown = f"{show_shape(x.shape)}, not {show_shape(a.shape)}"
+            raise CaffeCompatError(f"the first bottom must be NxCx1x1 for {shown}")
+        factors = apply(ops.Align(0), apply(ops.Reshape((-1,), 1, a.ndim), a), x)
+        return apply(ops.Combine("sum"), x * factors, y)
 
 
-@register_layer("MaxSelection")
-class MaxSelection(Layer):
+@built_in("MaxSelection")
+class MaxSelection(GraphLayer):
     """Selection fusion: the largest of mask times prediction over the streams.
 
     The first bottom holds one linear mask for each stream, (N, S, H, W). The others are the streams' logits, as S
@@ -102,16 +81,24 @@ class MaxSelection(Layer):
 
     bottoms = (2, None)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        masks, *predictions = bottoms
-        fused = (*masks[:1], 1, *masks[2:])
-        fitting = all(len(shape) > 1 and (shape[0], 1, *shape[2:]) == fused for shape in bottoms)
-        if not fitting or sum(shape[1] for shape in predictions) != masks[1]:
-            shown = ", ".join(map(show_shape, predictions))
-            raise CaffeCompatError(f"the masks, {show_shape(masks)}, need one prediction a channel, not {shown}")
-        return [fused]
+    def forward(self, masks: Value, *predictions: Value) -> Value:
+        if any(blob.ndim < 2 for blob in (masks, *predictions)) or (
+            sum(blob.shape[1] for blob in predictions) != masks.shape[1]
+        ):
+            shown = show_shape(*(blob.shape for blob in predictions))
+            raise CaffeCompatError(f"the masks, {show_shape(masks.shape)}, need one prediction a channel, not {shown}")
+        weighted = apply(ops.Combine("product"), masks, concatenated(predictions, 1))
+        return apply(ops.Combine("max"), *(apply(ops.Slice(1, n, n + 1), weighted) for n in range(masks.shape[1])))
 
-    def forward(self, masks: Tensor, *predictions: Tensor) -> Tensor:
-        logits = torch.cat(predictions, 1)
-        require_same_shapes(masks, logits)
-        return (masks * logits).amax(1, keepdim=True)
+    def as_bvlc(self, spec: Message, bottoms: Sequence[Shape]) -> list[Message]:
+        name, (masks, *predictions), streams = spec.name, spec.bottom, bottoms[0][1]
+        parts = [f"{name}_stream{number}" for number in range(streams)]
+        products = [f"{name}_masked"] if streams > 1 else spec.top
+        factors = [masks, f"{name}_streams"]
+        layers = [
+            stock_layer(f"{name}_streams", "Concat", predictions),
+            stock_layer(f"{name}_masked", "Eltwise", factors, products, eltwise_param={"operation": "PROD"}),
+            stock_layer(f"{name}_parts", "Slice", products, parts, slice_param={"slice_point": range(1, streams)}),
+            stock_layer(name, "Eltwise", parts, spec.top, eltwise_param={"operation": "MAX"}),
+        ]
+        return layers if streams > 1 else layers[:2]

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape
+from caffe_compat.layers.base import Layer
 from caffe_compat.layers.fillers import check_filler, fill
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.registry import built_in
 from caffe_compat.schema.messages import pb
+from caffe_compat.schema.shapes import Shape
 
 
-@register_layer("Parameter")
+@built_in("Parameter")
 class Parameter(Layer):
     """Its top is its learned blob."""
 
@@ -29,7 +30,7 @@ class Parameter(Layer):
         return blob.clone()  # a caller may write to a top
 
 
-@register_layer("DummyData")
+@built_in("DummyData")
 class DummyData(Layer):
     """Its tops come from fillers, anew in each call."""
 
@@ -55,6 +56,12 @@ class DummyData(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.shapes
+
+    def can_replay(self) -> bool:
+        return False
+
+    def is_repeatable(self) -> bool:
+        return False
 
     def forward(self) -> tuple[Tensor, ...]:
         tops = tuple(self.anchor.new_zeros(shape) for shape in self.shapes)

@@ -2,22 +2,29 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, canonical_axis, require_channels, require_positive, show_shape
-from caffe_compat.layers.registry import register_layer
-from caffe_compat.schema.geometry import Window, read_window
+from caffe_compat.graph import ops
+from caffe_compat.graph.ops.convolution import fitted
+from caffe_compat.layers import cpu_convolution
+from caffe_compat.layers.base import Layer, require_positive
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
+from caffe_compat.schema.geometry import Grids, Window, grids_through, read_window
+from caffe_compat.schema.messages import Message
+from caffe_compat.schema.shapes import Shape, canonical_axis, require_channels
 
 
 def patches(x: Tensor, window: Window) -> Tensor:
     """(N, C, *size) as (N, C, kernel places, *output size): what each place of the kernel sees."""
     size = window.positions(x.shape[2:])
-    x = functional.pad(x, [pad for pad in reversed(window.pad) for _ in range(2)])
+    x = functional.pad(x, [pad for pad in reversed(window.before) for _ in range(2)])
     seen = []
     for place in itertools.product(*map(range, window.kernel)):
         axes = zip(place, window.dilation, window.stride, size, strict=True)
@@ -26,7 +33,7 @@ def patches(x: Tensor, window: Window) -> Tensor:
     return torch.stack(seen, 2)
 
 
-class Sliding(Layer):
+class Windowed(Layer):
     """Axes before `axis` are the batch, and those after it are spatial."""
 
     def setup(self, *bottoms: Shape) -> None:
@@ -44,10 +51,8 @@ class Sliding(Layer):
         for shape in bottoms:
             require_channels(shape, self.channels, self.axis)
             size = shape[self.axis + 1 :]
-            if len(size) != len(self.window.kernel) or min(self.output_size(size), default=1) < 1:
-                window = f"kernel {show_shape(self.window.extent)} with pad {show_shape(self.window.pad)}"
-                raise CaffeCompatError(f"the {window} does not fit its bottom, {show_shape(shape)}")
-            tops.append((*shape[: self.axis], self.outputs, *self.output_size(size)))
+            size = self.output_size(size) if len(size) == len(self.window.kernel) else (0,)
+            tops.append((*shape[: self.axis], self.outputs, *fitted(self.window, shape, size)))
         return tops
 
     def slide(self, batch: Tensor) -> Tensor:
@@ -65,15 +70,19 @@ class Sliding(Layer):
         return y.reshape(*x.shape[: self.axis], *y.shape[1:])
 
 
-@register_layer("Im2col")
-class Im2col(Sliding):
+@built_in("Im2col")
+class Im2col(Windowed):
+    def top_grids(self, bottoms: Sequence[tuple[Shape, Grids]], top: Shape) -> Grids:
+        planar = len(self.window.kernel) == 2
+        return grids_through(bottoms[0][1], [self.window.reach(axis) for axis in (0, 1)]) if planar else None
+
     def slide(self, batch: Tensor) -> Tensor:
         return patches(batch, self.window).flatten(1, 2)
 
 
-@register_layer("Convolution")
-class Convolution(Sliding):
-    """Each bottom goes through the same filters to its own top."""
+@built_in("Convolution")
+class Convolution(Windowed):
+    """Each bottom goes through the same filters to its own top. Only pictures, NxCxHxW, have graph operations."""
 
     bottoms = tops = (1, None)
     by_rank: tuple[Callable[..., Tensor], ...] = (functional.conv1d, functional.conv2d, functional.conv3d)
@@ -83,6 +92,7 @@ class Convolution(Sliding):
         settings = self.spec.convolution_param
         require_positive(settings, "num_output", "group")
         self.outputs, self.groups = settings.num_output, settings.group
+        self.apply_op: Callable[..., Value] = apply
         if self.channels % self.groups or self.outputs % self.groups:
             counts = f"num_output ({self.outputs}) and the input channels ({self.channels})"
             raise CaffeCompatError(f"{counts} must be multiples of group ({self.groups})")
@@ -93,12 +103,38 @@ class Convolution(Sliding):
     def filter_counts(self) -> Shape:
         return self.outputs, self.channels // self.groups
 
+    def lowers(self) -> bool:
+        return self.axis == 1 and len(self.window.kernel) == 2
+
+    def tune_for_cpu_training(self) -> None:
+        if torch.backends.mkldnn.is_available():
+            self.apply_op = cpu_convolution.apply
+
+    def as_bvlc(self, spec: Message, bottoms: Sequence[Shape]) -> list[Message]:
+        if spec.convolution_param.weight_filler.type == "legacy_bilinear":  # the weights replace it anyway
+            spec.convolution_param.weight_filler.type = "bilinear"
+        return [spec]
+
+    def forward(self, *bottoms: Value) -> tuple[Value, ...]:
+        if not self.lowers():
+            return super().forward(*bottoms)
+        weight, bias = self.blobs[0], (*self.blobs, None)[1]
+        return tuple(self.filter(x, weight, bias) for x in bottoms)
+
+    def filter(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
+        return self.apply_op(ops.Conv(weight, bias, self.window, self.groups), x)
+
     def slide(self, batch: Tensor) -> Tensor:
         window = self.window
         if not 1 <= len(window.kernel) <= 3:
             return self.slide_in_any_rank(batch, *self.blobs)
         return self.by_rank[len(window.kernel) - 1](
-            batch, *self.blobs, stride=window.stride, padding=window.pad, dilation=window.dilation, groups=self.groups
+            batch,
+            *self.blobs,
+            stride=window.stride,
+            padding=window.before,
+            dilation=window.dilation,
+            groups=self.groups,
         )
 
     def slide_in_any_rank(self, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -109,7 +145,7 @@ class Convolution(Sliding):
         return y.reshape(*y.shape[:2], *columns.shape[2:])
 
 
-@register_layer("Deconvolution")
+@built_in("Deconvolution")
 class Deconvolution(Convolution):
     by_rank = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
 
@@ -117,8 +153,12 @@ class Deconvolution(Convolution):
         return self.channels, self.outputs // self.groups
 
     def output_size(self, size: Shape) -> Shape:
-        axes = zip(size, self.window.stride, self.window.extent, self.window.pad, strict=True)
-        return tuple((length - 1) * stride + extent - 2 * pad for length, stride, extent, pad in axes)
+        return self.window.covered(size)
+
+    def filter(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
+        unpadded = replace(self.window, before=(0, 0), after=(0, 0))
+        y = self.apply_op(ops.Deconv(weight, bias, unpadded, self.groups), x)
+        return y if unpadded == self.window else apply(ops.Trim(self.window.before, self.window.after), y)
 
     def slide_in_any_rank(self, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """A convolution with the mirrored kernel, over the input spread out by the stride."""
@@ -126,8 +166,10 @@ class Deconvolution(Convolution):
         size = [(length - 1) * stride + 1 for length, stride in zip(batch.shape[2:], window.stride, strict=True)]
         spread = batch.new_zeros(*batch.shape[:2], *size)
         spread[:, :, *(slice(None, None, stride) for stride in window.stride)] = batch
-        margins = tuple(extent - 1 - pad for extent, pad in zip(window.extent, window.pad, strict=True))
-        columns = patches(spread, Window(window.kernel, (1,) * len(size), margins, window.dilation)).flatten(1, 2)
+        margins = tuple(extent - 1 - pad for extent, pad in zip(window.extent, window.before, strict=True))
+        columns = patches(spread, Window(window.kernel, (1,) * len(size), margins, margins, window.dilation)).flatten(
+            1, 2
+        )
         mirrored = weight.flip(spatial).unflatten(0, (self.groups, -1)).transpose(1, 2).reshape(self.outputs, -1, 1)
         y = functional.conv1d(columns.reshape(*columns.shape[:2], -1), mirrored, bias, groups=self.groups)
         return y.reshape(*y.shape[:2], *columns.shape[2:])

@@ -5,23 +5,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import (
-    Layer,
-    Shape,
-    refuse_fields,
-    require_pictures,
-    require_positive,
-    require_same_shapes,
-    show_shape,
-)
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.base import Layer, refuse_fields, require_positive
+from caffe_compat.layers.registry import built_in
 from caffe_compat.schema.messages import enum_name
+from caffe_compat.schema.shapes import Shape, require_pictures, require_same_shapes, show_shape
 
 MAX_DISPLACEMENT = 256
 _BLOCK = 16
 
 
-@register_layer("Correlation")
+@built_in("Correlation")
 class Correlation(Layer):
     """Compares each patch of the first bottom with displaced patches of the second, one channel a displacement.
 
@@ -52,7 +45,7 @@ class Correlation(Layer):
         return [(bottoms[0][0], len(self.shifts) ** 2, *size)]
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        require_same_shapes(first, second)
+        require_same_shapes(first.shape, second.shape)
         first = functional.pad(first, [self.pad - self.reach] * 4)
         second = functional.pad(second, [self.pad] * 4)
         pixelwise = self._differences(first, second) if self.subtracts else self._products(first, second)

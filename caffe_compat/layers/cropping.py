@@ -1,56 +1,59 @@
 """Layers that cut a blob down."""
 
-from torch import Tensor
+from collections.abc import Mapping, Sequence
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, canonical_axis, show_shape
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.graph import ops
+from caffe_compat.graph.symbols import Symbol
+from caffe_compat.layers.base import GraphLayer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
+from caffe_compat.schema.geometry import aligning_offsets, read_crop_offsets
+from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.shapes import Shape, canonical_axis
 
 
-@register_layer("Crop", "AutoCrop")
-class Crop(Layer):
-    """For an AutoCrop, the network works out the offsets that align its bottoms and writes them into `crop_param`."""
-
+@built_in("Crop")
+class Crop(GraphLayer):
     bottoms = (2, 2)
 
     def setup(self, *bottoms: Shape) -> None:
         settings, rank = self.spec.crop_param, len(bottoms[0])
-        axes = range(canonical_axis(settings.axis, rank), rank)
-        offsets = list(settings.offset) or [0]
-        if len(offsets) not in (1, len(axes)):
-            raise CaffeCompatError(f"offset has {len(offsets)} values for {len(axes)} cropped axes")
-        self.offsets: dict[int, int] = dict(zip(axes, offsets * len(axes), strict=False))
+        self.op = ops.Crop(read_crop_offsets(settings, rank - canonical_axis(settings.axis, rank)))
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        shape, reference = bottoms
-        if len(reference) != len(shape):
-            raise CaffeCompatError(f"the bottoms have {len(shape)} and {len(reference)} axes")
-        if any(offset + reference[axis] > shape[axis] for axis, offset in self.offsets.items()):
-            where = f"{show_shape(shape)} at offset {tuple(self.offsets.values())}"
-            raise CaffeCompatError(f"cannot cut the size of {show_shape(reference)} out of {where}")
-        return [tuple(reference[axis] if axis in self.offsets else size for axis, size in enumerate(shape))]
+    def remark(self) -> str:
+        return f"offset {', '.join(map(str, self.spec.crop_param.offset)) or 0}"
 
-    def forward(self, x: Tensor, reference: Tensor) -> Tensor:
-        for axis, offset in self.offsets.items():
-            x = x.narrow(axis, offset, reference.shape[axis])
-        return x
+    def forward(self, x: Value, reference: Value) -> Value:
+        return apply(self.op, x, reference)
 
 
-@register_layer("CropCenter")
-class CropCenter(Layer):
+@built_in("AutoCrop")
+class AutoCrop(Crop):
+    """Works out the offsets that align its bottoms, and writes them into `crop_param`."""
+
+    def connect(self, blobs: Mapping[str, Symbol]) -> None:
+        offsets = aligning_offsets(*(blobs[name].grids for name in self.spec.bottom))
+        self.spec.crop_param.CopyFrom(pb.CropParameter(offset=offsets))
+
+    def as_bvlc(self, spec: Message, bottoms: Sequence[Shape]) -> list[Message]:
+        spec.type, spec.crop_param.axis = "Crop", 2
+        return [spec]
+
+
+@built_in("CropCenter")
+class CropCenter(GraphLayer):
     """waifu2x's: takes `crop_size` off both ends of each axis."""
 
     def setup(self, *bottoms: Shape) -> None:
-        self.margins: list[int] = list(self.spec.crop_center_param.crop_size)
+        margins = tuple(self.spec.crop_center_param.crop_size)
+        if len(margins) != len(bottoms[0]):
+            raise CaffeCompatError(f"crop_size has {len(margins)} values for {len(bottoms[0])} axes")
+        self.cuts: list[ops.Op] = [ops.Slice(axis, margin, -margin) for axis, margin in enumerate(margins) if margin]
+        if len(margins) == 4 and margins[:2] == (0, 0):
+            self.cuts = [ops.Trim(margins[2:], margins[2:])]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        (shape,) = bottoms
-        if len(self.margins) != len(shape):
-            raise CaffeCompatError(f"crop_size has {len(self.margins)} values for {len(shape)} axes")
-        top = tuple(size - 2 * margin for size, margin in zip(shape, self.margins, strict=True))
-        if any(size < 1 for size in top):
-            raise CaffeCompatError(f"crop_size leaves nothing of {show_shape(shape)}")
-        return [top]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x[tuple(slice(margin, -margin or None) for margin in self.margins)]
+    def forward(self, x: Value) -> Value:
+        for cut in self.cuts:
+            x = apply(cut, x)
+        return x

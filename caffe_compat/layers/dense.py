@@ -5,14 +5,16 @@ import math
 from torch import Tensor
 from torch.nn import functional
 
-from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, canonical_axis, require_positive, show_shape
-from caffe_compat.layers.indices import checked_indices
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.graph import ops
+from caffe_compat.layers.base import GraphLayer, Layer, require_positive
+from caffe_compat.layers.index_guard import guarded_indices
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
+from caffe_compat.schema.shapes import Shape, canonical_axis
 
 
-@register_layer("InnerProduct")
-class InnerProduct(Layer):
+@built_in("InnerProduct")
+class InnerProduct(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.inner_product_param
         require_positive(settings, "num_output")
@@ -23,21 +25,15 @@ class InnerProduct(Layer):
         if settings.bias_term:
             self.add_blob((self.outputs,), settings.bias_filler)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        (shape,) = bottoms
-        if math.prod(shape[self.axis :]) != self.inputs:
-            raise CaffeCompatError(
-                f"its weights take {self.inputs} values from axis {self.axis} on, but the bottom is {show_shape(shape)}"
-            )
-        return [(*shape[: self.axis], self.outputs)]
+    def weights_needed(self, *bottoms: Shape) -> int:
+        return int(math.prod(bottoms[0][self.axis :]) * self.outputs)
 
-    def forward(self, x: Tensor) -> Tensor:
-        self.top_shapes(tuple(x.shape))
-        weight, *bias = self.blobs
-        return functional.linear(x.flatten(self.axis), weight.T if self.transposed else weight, *bias)
+    def forward(self, x: Value) -> Value:
+        weight, bias = self.blobs[0], (*self.blobs, None)[1]
+        return apply(ops.Dense(weight.T if self.transposed else weight, bias, self.axis), x)
 
 
-@register_layer("Embed")
+@built_in("Embed")
 class Embed(Layer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.embed_param
@@ -51,5 +47,5 @@ class Embed(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         table, *bias = self.blobs
-        rows = functional.embedding(checked_indices(x, len(table), "index"), table)
+        rows = functional.embedding(guarded_indices(x, len(table), "index"), table)
         return rows + bias[0] if bias else rows

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, refuse_fields, require_pictures, require_positive, show_shape
-from caffe_compat.layers.indices import largest
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.graph import ops
+from caffe_compat.layers.base import GraphLayer, refuse_fields, require_positive
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.shaping import reshaped
+from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.messages import Message, enum_name
+from caffe_compat.schema.shapes import Shape, require_pictures, show_shape
 
 
 def _pair(settings: Message, both: str, prefix: str) -> tuple[float, float]:
@@ -23,13 +26,14 @@ def _pair(settings: Message, both: str, prefix: str) -> tuple[float, float]:
     return getattr(settings, names[0]), getattr(settings, names[1])
 
 
-@register_layer("PriorBox")
-class PriorBox(Layer):
+@built_in("PriorBox")
+class PriorBox(GraphLayer):
     """Boxes around each pixel of the first bottom, as shares of the second, the picture. Channel 1 has variances."""
 
     bottoms = (2, 2)
     corners: Tensor
     variances: Tensor
+    sides: Tensor
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.prior_box_param
@@ -50,28 +54,26 @@ class PriorBox(Layer):
         halves = torch.tensor(sizes, dtype=torch.float32) / 2
         self.register_buffer("corners", torch.cat((-halves, halves), 1), persistent=False)
         self.register_buffer("variances", torch.tensor((list(settings.variance or [0.1]) * 4)[:4]), persistent=False)
+        # Which of a box's four numbers go across, and which go down.
+        self.register_buffer("sides", torch.eye(2).repeat(1, 2), persistent=False)
         self.picture, self.steps = _pair(settings, "img_size", "img"), _pair(settings, "step", "step")
         self.offset, self.clip = settings.offset, settings.clip
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        require_pictures(*bottoms)
-        return [(1, 2, math.prod(bottoms[0][2:]) * self.corners.numel())]
-
-    def forward(self, features: Tensor, picture: Tensor) -> Tensor:
+    def forward(self, features: Value, picture: Value) -> Value:
+        require_pictures(features.shape, picture.shape)
         edges = []
-        for index, axis in enumerate((3, 2)):
-            cells, pixels = features.shape[axis], self.picture[index] or picture.shape[axis]
-            places = torch.arange(cells, device=features.device)[:, None] + self.offset
-            centres = places * self.steps[index] if self.steps[index] else places * pixels / cells
-            edges.append([(centres + self.corners[:, side].float()) / pixels for side in (index, index + 2)])
-        (left, right), (top, bottom) = edges
-        boxes = torch.stack(torch.broadcast_tensors(left[None], top[:, None], right[None], bottom[:, None]), 3)
-        boxes = boxes.clamp(0, 1) if self.clip else boxes
-        return torch.stack((boxes, self.variances.float().expand_as(boxes))).reshape(1, 2, -1)
+        for index, (axis, shape) in enumerate(((3, (-1, 1, 1)), (2, (-1, 1, 1, 1)))):
+            pixels = self.picture[index] or apply(ops.Length(axis), picture)
+            places = apply(ops.Range(axis), features) + self.offset
+            step = self.steps[index]
+            centres = places * step if step else places * pixels / apply(ops.Length(axis), features)
+            edges.append((reshaped(centres, *shape) + self.corners) / pixels * self.sides[index])
+        boxes = apply(ops.Clip(0, 1), edges[0] + edges[1]) if self.clip else edges[0] + edges[1]
+        return apply(ops.Concat(1), *(reshaped(each, 1, 1, -1) for each in (boxes, boxes * 0 + self.variances)))
 
 
-@register_layer("DetectionOutput")
-class DetectionOutput(Layer):
+@built_in("DetectionOutput")
+class DetectionOutput(GraphLayer):
     """Rows of (image, class, score, left, top, right, bottom), by image, then class, then falling score.
 
     How many there are depends on the values. With no detection at all, each image has a row of its number and -1s.
@@ -87,96 +89,45 @@ class DetectionOutput(Layer):
         refuse_fields(settings.save_output_param, "output_directory")
         # Early versions had these two outside nms_param.
         nms = settings.nms_param
-        self.overlap: float = (settings if settings.HasField("nms_threshold") else nms).nms_threshold
+        overlap = (settings if settings.HasField("nms_threshold") else nms).nms_threshold
         top_k = settings.top_k if settings.HasField("top_k") else nms.top_k if nms.HasField("top_k") else -1
-        self.limits: tuple[int, int] = (top_k, settings.keep_top_k)
-        self.eta: float = nms.eta
-        if not (self.overlap >= 0 and 0 < self.eta <= 1) or 0 in self.limits:
+        limits = (top_k, settings.keep_top_k)
+        if not (overlap >= 0 and 0 < nms.eta <= 1) or 0 in limits:
             raise CaffeCompatError("nms_threshold must be from 0 up, eta from above 0 to 1, and the top_ks not 0")
         lowest = torch.finfo(torch.float32).min
-        self.threshold = settings.confidence_threshold if settings.HasField("confidence_threshold") else lowest
-        self.classes, self.background = settings.num_classes, settings.background_label_id
+        threshold = settings.confidence_threshold if settings.HasField("confidence_threshold") else lowest
+        top_k, keep_top_k = (None if limit < 0 else limit for limit in limits)
+        self.suppression = ops.NonMaxSuppression(
+            threshold, overlap, nms.eta, top_k, keep_top_k, settings.background_label_id
+        )
+        self.classes: int = settings.num_classes
         self.box_sets = 1 if settings.share_location else self.classes
         self.code, self.scaled = enum_name(settings, "code_type"), not settings.variance_encoded_in_target
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        priors = bottoms[2][2] // 4 if len(bottoms[2]) >= 3 and bottoms[2][1] == 2 else 0
-        wanted = [((*bottoms[0], 0)[0], priors * count) for count in (4 * self.box_sets, self.classes)]
-        if not priors or [(*shape[:1], math.prod(shape[1:])) for shape in bottoms[:2]] != wanted:
+    def forward(self, offsets: Value, scores: Value, priors: Value, *picture: Value) -> Value:
+        count = priors.shape[2] // 4 if priors.ndim >= 3 and priors.shape[1] == 2 else 0
+        wanted = [((*offsets.shape, 0)[0], count * each) for each in (4 * self.box_sets, self.classes)]
+        if not count or [(*blob.shape[:1], math.prod(blob.shape[1:])) for blob in (offsets, scores)] != wanted:
             raise CaffeCompatError(
-                f"{priors} priors and num_classes {self.classes} need offsets and scores of "
-                f"{' and '.join(map(show_shape, wanted))}, not {' and '.join(map(show_shape, bottoms[:2]))}"
+                f"{count} priors and num_classes {self.classes} need offsets and scores of "
+                f"{show_shape(*wanted)}, not {show_shape(offsets.shape, scores.shape)}"
             )
-        return [(1, 1, 1, 7)]
+        offsets = apply(ops.Transpose((0, 2, 1, 3)), reshaped(offsets, 0, -1, self.box_sets, 4))
+        scores = apply(ops.Transpose((0, 2, 1)), reshaped(scores, 0, -1, self.classes))
+        priors = reshaped(apply(ops.Slice(0, 0, 1), priors), 1, 2, -1, 4)
+        corners, variances = (apply(ops.Slice(1, row, row + 1), priors) for row in (0, 1))
+        return apply(self.suppression, self._decoded(offsets * variances if self.scaled else offsets, corners), scores)
 
-    def forward(self, offsets: Tensor, scores: Tensor, priors: Tensor, *picture: Tensor) -> Tensor:
-        batch, device = scores.shape[0], scores.device
-        offsets = offsets.detach().float().reshape(batch, -1, self.box_sets, 4).transpose(1, 2)
-        boxes = self._decoded(offsets, *priors[0].float().reshape(2, -1, 4)).expand(-1, self.classes, -1, -1)
-        scores = scores.detach().float().reshape(batch, -1, self.classes).transpose(1, 2)
-        scores, order = largest(scores, _at_most(scores.shape[2], self.limits[0]))
-        boxes = boxes.gather(2, order[..., None].expand(-1, -1, -1, 4))
-
-        classes = torch.arange(self.classes, device=device)[:, None]
-        scores = scores.masked_fill(classes == self.background, -torch.inf)
-        kept = self._survivors(boxes.flatten(0, 1), scores.flatten(0, 1)).reshape(batch, -1)
-        if self.limits[1] > 0:
-            contest = torch.where(kept > 0, scores.flatten(1), -torch.inf)
-            best = largest(contest, _at_most(contest.shape[1], self.limits[1]))[1]
-            kept = kept * torch.zeros_like(kept).scatter(1, best, torch.ones_like(best, dtype=kept.dtype))
-
-        images = torch.arange(batch, device=device, dtype=torch.float32)[:, None]
-        columns = torch.stack(torch.broadcast_tensors(images[..., None], classes.float(), scores), 3)
-        blanks = torch.cat((images, images.new_full((batch, 6), -1)), 1)
-        rows = torch.cat((torch.cat((columns, boxes), 3).reshape(-1, 7), blanks))
-        chosen = torch.cat((kept.flatten(), (kept.sum() == 0).float().expand(batch)))
-        return rows.index_select(0, torch.nonzero(chosen)[:, 0])[None, None]
-
-    def _decoded(self, offsets: Tensor, priors: Tensor, variances: Tensor) -> Tensor:
-        offsets = offsets * variances if self.scaled else offsets
-        size = priors[:, 2:] - priors[:, :2]
+    def _decoded(self, offsets: Value, priors: Value) -> Value:
         if self.code == "CORNER":
             return priors + offsets
+        (near, far), (first, second) = _halves(priors), _halves(offsets)
+        size = far - near
         if self.code == "CORNER_SIZE":
-            return priors + offsets * size.repeat(1, 2)
-        centre = (priors[:, :2] + priors[:, 2:]) / 2 + offsets[..., :2] * size
-        half = offsets[..., 2:].exp() * size / 2
-        return torch.cat((centre - half, centre + half), -1)
-
-    def _survivors(self, boxes: Tensor, scores: Tensor) -> Tensor:
-        """Greedy suppression in each row of boxes, which come by falling score. 1 marks those that stay."""
-        candidates = scores > self.threshold
-        if torch.compiler.is_exporting():
-            return self._survivors_in_onnx(boxes, scores, candidates)
-        count = int(candidates.sum(1).max())
-        boxes = boxes[:, :count]
-        areas = (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).prod(-1)
-        kept, worst, limit = (
-            torch.zeros_like(scores),
-            torch.zeros_like(areas),
-            torch.full_like(scores[:, 0], self.overlap),
-        )
-        for index in range(count):
-            stays = candidates[:, index] & (worst[:, index] <= limit)
-            kept[:, index] = stays
-            box = boxes[:, index, None]
-            common = (boxes[..., 2:].minimum(box[..., 2:]) - boxes[..., :2].maximum(box[..., :2])).clamp(min=0).prod(-1)
-            worst = worst.fmax(common / (areas + areas[:, index, None] - common) * stays[:, None])
-            limit = torch.where(stays & (limit > 0.5), limit * self.eta, limit)
-        return kept
-
-    def _survivors_in_onnx(self, boxes: Tensor, scores: Tensor, candidates: Tensor) -> Tensor:
-        if self.eta != 1:
-            raise CaffeCompatError("eta cannot be exported, as ONNX's NonMaxSuppression has one fixed threshold")
-        limits = [torch.tensor([2**31 - 1]), torch.tensor([min(self.overlap, 1.0)]), torch.tensor([self.threshold])]
-        unknown_count = torch.nonzero(candidates).shape[0]  # only a symbol: the exporter needs one for the shape
-        picks = torch.onnx.ops.symbolic(
-            "NonMaxSuppression", (boxes, scores[:, None], *limits), dtype=torch.int64, shape=(unknown_count, 3)
-        )
-        places = picks[:, 0] * scores.shape[1] + picks[:, 2]
-        return scores.new_zeros(scores.numel()).scatter(0, places, torch.ones_like(places, dtype=scores.dtype))
+            return apply(ops.Concat(3), near + first * size, far + second * size)
+        centre, half = (near + far) * 0.5 + first * size, apply(ops.Function("exp"), second) * size * 0.5
+        return apply(ops.Concat(3), centre - half, centre + half)
 
 
-def _at_most(count: int, limit: int) -> int:
-    least: int = count if limit < 0 else torch.sym_min(count, limit)
-    return least
+def _halves(boxes: Value) -> tuple[Value, Value]:
+    return apply(ops.Slice(3, 0, 2), boxes), apply(ops.Slice(3, 2, 4), boxes)

@@ -7,14 +7,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, require_channels, require_pictures, require_positive, show_shape
+from caffe_compat.layers.base import Layer, require_positive
 from caffe_compat.layers.losses import Loss
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.resampling import number, rounded_up
 from caffe_compat.schema.messages import enum_name
+from caffe_compat.schema.shapes import Shape, require_channels, require_pictures, show_shape
 
 
-@register_layer("FlowWarp")
+@built_in("FlowWarp")
 class FlowWarp(Layer):
     """Reads the first bottom where the second, a flow, points. What points outside gives 0 or NaN."""
 
@@ -41,7 +42,7 @@ class FlowWarp(Layer):
         return torch.where(inside[:, None], warped, self.outside).to(picture.dtype)
 
 
-@register_layer("ChannelNorm")
+@built_in("ChannelNorm")
 class ChannelNorm(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require_pictures(*bottoms)
@@ -52,7 +53,7 @@ class ChannelNorm(Layer):
         return length
 
 
-@register_layer("FlowScale")
+@built_in("FlowScale")
 class FlowScale(Layer):
     """Turns flow into pixels of the frame, the second bottom, from those of the size that Resample rounded it up to.
 
@@ -86,10 +87,10 @@ class FlowScale(Layer):
             return functional.conv2d(flow, *(blob.to(flow) for blob in self.blobs))
         lengths = [(frame.shape[axis], multiple) for axis, multiple in self.axes]
         scales = [number(length, flow) / number(rounded_up(length, multiple), flow) for length, multiple in lengths]
-        return flow * torch.stack(scales).to(flow.dtype)[:, None, None]
+        return flow * torch.stack(scales).to(flow.dtype).reshape(1, -1, 1, 1)  # OpenVINO mishandles fewer axes
 
 
-@register_layer("L1Loss")
+@built_in("L1Loss")
 class L1Loss(Loss):
     """Of the difference of two bottoms, or of one. With `l2_per_location` it is the end-point error. NaN is skipped."""
 

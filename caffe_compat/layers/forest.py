@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, show_shape
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.base import Layer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.schema.shapes import Shape, show_shape
 
 if TYPE_CHECKING:
     from caffe_compat.forest.trees import Forest
@@ -34,8 +35,7 @@ _RANGES = {
 
 
 class _OnPictures(Layer):
-    exportable = False
-    runs_on_host = True
+    traceable = False
 
     def _each_picture(self, compute: Callable[..., Array], *bottoms: Tensor) -> Tensor:
         """Stack the (h, w, C) results of a function of (H, W, C) arrays."""
@@ -56,7 +56,7 @@ class _Channels(_OnPictures):
         return [(bottoms[0][0], self.gives, *_half(bottoms[0][2:]))]
 
 
-@register_layer("AppearanceChannels")
+@built_in("AppearanceChannels")
 class AppearanceChannels(_Channels):
     """Colour and gradients of an RGB picture (0 to 255), at half its size."""
 
@@ -69,7 +69,7 @@ class AppearanceChannels(_Channels):
         return self._each_picture(appearance_channels, image)
 
 
-@register_layer("FlowChannels")
+@built_in("FlowChannels")
 class FlowChannels(_Channels):
     """The flow from a frame to its neighbour, the flow's gradients and its warping errors, at half size."""
 
@@ -83,7 +83,7 @@ class FlowChannels(_Channels):
         return self._each_picture(flow_channels, image, neighbour, flow)
 
 
-@register_layer("StructuredForest")
+@built_in("StructuredForest")
 class StructuredForest(_OnPictures):
     """Boundaries from a picture and any channels at half its size, from 0 to 1. A third bottom is the label for `grow`.
 

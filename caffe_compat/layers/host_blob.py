@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import MAX_BLOB_VALUES, Shape, show_shape
+from caffe_compat.schema.shapes import MAX_BLOB_VALUES, Shape, show_shape
 
 Array = NDArray[np.float32]
 

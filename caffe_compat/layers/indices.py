@@ -1,6 +1,5 @@
 """Whole numbers that travel in float blobs: labels, indices and ranks."""
 
-import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
@@ -16,12 +15,3 @@ def checked_indices(blob: Tensor, count: int, what: str, ignored: int | None = N
             hint = "; to skip such pixels, set ignore_label" if what == "label" and ignored is None else ""
             raise CaffeCompatError(f"the {what} {int(wrong[0])} is outside 0 to {count - 1}{hint}")
     return indices
-
-
-def largest(x: Tensor, count: int, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The `count` largest values and their places, the earlier one first in a tie."""
-    if torch.compiler.is_exporting():  # ONNX promises that order, and torch's topk does not
-        values, places = x.topk(count, axis)
-        return values, places
-    values, places = x.sort(dim=axis, descending=True, stable=True)
-    return values.narrow(axis, 0, count), places.narrow(axis, 0, count)

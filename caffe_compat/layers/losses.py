@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, refuse_fields, show_shape
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.base import Layer, refuse_fields
+from caffe_compat.layers.registry import built_in
 from caffe_compat.schema.messages import enum_name
+from caffe_compat.schema.shapes import Shape, show_shape
 
 
 def require_same_counts(first: Sequence[int], second: Sequence[int]) -> None:
@@ -59,7 +60,7 @@ class Loss(Layer):
         return total / {"BATCH_SIZE": batch, "NONE": 1}.get(self.normalization, count)
 
 
-@register_layer("EuclideanLoss")
+@built_in("EuclideanLoss")
 class EuclideanLoss(Loss):
     def setup(self, *bottoms: Shape) -> None:
         super().setup(*bottoms)
@@ -69,7 +70,7 @@ class EuclideanLoss(Loss):
         return functional.mse_loss(*self.paired(x, target), reduction="sum") / (2 * x.shape[0])
 
 
-@register_layer("SigmoidCrossEntropyLoss")
+@built_in("SigmoidCrossEntropyLoss")
 class SigmoidCrossEntropyLoss(Loss):
     """Labels may be soft. As in Caffe, they are cut to whole numbers for the comparison with `ignore_label`."""
 
@@ -93,7 +94,7 @@ def cross_entropy_with_logits(logits: Tensor, labels: Tensor, weights: Tensor | 
     return functional.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
 
 
-@register_layer("ContrastiveLoss")
+@built_in("ContrastiveLoss")
 class ContrastiveLoss(Loss):
     """Pulls pairs together where the third bottom is 1, and apart up to `margin` where it is 0."""
 

@@ -8,22 +8,15 @@ from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.activations import affine
-from caffe_compat.layers.base import (
-    Layer,
-    Shape,
-    constant_fillers,
-    refuse_fields,
-    require_channels,
-    require_pictures,
-    show_shape,
-)
+from caffe_compat.layers.base import Layer, constant_fillers, refuse_fields
 from caffe_compat.layers.fillers import read_blob
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.resampling import number
 from caffe_compat.schema.messages import enum_name, pb
+from caffe_compat.schema.shapes import Shape, require_channels, require_pictures, show_shape
 
 
-@register_layer("Mean")
+@built_in("Mean")
 class Mean(Layer):
     """output_scale * (input_scale * x +- mean_scale * mean), where the mean repeats over the channels."""
 
@@ -55,7 +48,7 @@ class Mean(Layer):
         )
 
 
-@register_layer("DataAugmentation")
+@built_in("DataAugmentation")
 class DataAugmentation(Layer):
     """As deploy files use it: a centre crop, and the mean. Random changes are the job of `augment_param`.
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError, listing, suggest
-from caffe_compat.layers.base import Layer, Shape
+from caffe_compat.layers.base import Layer
+from caffe_compat.schema.shapes import Shape
 
 _SEQUENCE_HINT = re.compile(r"(<class ')?(\w+\.)*(list|tuple|sequence|iterable)\b", re.IGNORECASE)
 
@@ -87,7 +88,7 @@ class ModuleLayer(Layer):
 def as_layer(module_class: type[nn.Module]) -> type[Layer]:
     """The module's class may set `default_loss_weight`, as a Layer's does."""
     members = {
-        "__module__": module_class.__module__,  # so that it is not taken for one of ours
+        "__module__": module_class.__module__,
         "__qualname__": module_class.__qualname__,
         "module_class": module_class,
         "default_loss_weight": getattr(module_class, "default_loss_weight", 0.0),

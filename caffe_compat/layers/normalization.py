@@ -4,55 +4,44 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import (
-    Layer,
-    SameShape,
-    Shape,
-    canonical_axis,
-    four_axes,
-    plus_tiny,
-    require_channels,
-    require_pictures,
-)
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.graph import ops
+from caffe_compat.layers.activations import affine
+from caffe_compat.layers.base import GraphLayer, Layer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
+from caffe_compat.schema.geometry import Window
 from caffe_compat.schema.messages import enum_name
+from caffe_compat.schema.shapes import Shape, canonical_axis, four_axes, require_pictures
 
 
-@register_layer("Softmax")
-class Softmax(SameShape):
+@built_in("Softmax")
+class Softmax(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         self.axis = canonical_axis(self.spec.softmax_param.axis, len(bottoms[0]))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.softmax(self.axis)
+    def forward(self, x: Value) -> Value:
+        return apply(ops.Softmax(self.axis), x)
 
 
-@register_layer("LRN")
-class LRN(SameShape):
+@built_in("LRN")
+class LRN(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.lrn_param
         require_pictures(*bottoms)
         self.size, self.alpha, self.beta = settings.local_size, settings.alpha, settings.beta
         self.across = enum_name(settings, "norm_region") == "ACROSS_CHANNELS"
-        self.k = settings.k if self.across else 1.0  # as in Caffe
+        self.k: float = settings.k
         if self.size % 2 == 0:
             raise CaffeCompatError(f"local_size must be odd, not {self.size}")
 
-    def forward(self, x: Tensor) -> Tensor:
-        squares, reach = x.float().square(), self.size // 2
+    def forward(self, x: Value) -> Value:
         if self.across:
-            rows = squares.flatten(2)[:, None]
-            mean = functional.avg_pool2d(rows, (self.size, 1), 1, (reach, 0)).reshape(x.shape)
-        else:
-            mean = functional.avg_pool2d(squares, self.size, 1, reach)
-        scale: Tensor = self.k + self.alpha * mean
-        if self.beta == 0.75:  # nearly always, and roots are several times quicker than a power
-            root = scale.sqrt()
-            return (x / (root * root.sqrt())).to(x.dtype)
-        return (x * scale.pow(-self.beta)).to(x.dtype)
+            return apply(ops.LRN(self.size, self.alpha, self.beta, self.k), x)
+        pads = (self.size // 2,) * 2
+        mean = apply(ops.Pool("padded mean", Window((self.size,) * 2, (1, 1), pads, pads)), apply(ops.Power(2), x))
+        return x * apply(ops.Power(-self.beta), affine(mean, self.alpha, 1))  # here Caffe ignores k
 
 
 class _Standardize(torch.autograd.Function):
@@ -60,7 +49,7 @@ class _Standardize(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, centred: Tensor, eps: float) -> Tensor:
-        divisor = plus_tiny(centred.square().mean(-1, keepdim=True).sqrt(), eps)
+        divisor = centred.square().mean(-1, keepdim=True).sqrt() + eps
         y = centred / divisor
         context.save_for_backward(y, divisor)
         return y
@@ -71,7 +60,7 @@ class _Standardize(torch.autograd.Function):
         return (gradient - y * (y * gradient).mean(-1, keepdim=True)) / divisor, None
 
 
-@register_layer("MVN")
+@built_in("MVN")
 class MVN(Layer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.mvn_param
@@ -86,12 +75,12 @@ class MVN(Layer):
         rows = x.float().reshape(*x.shape[: self.kept_axes], -1)
         rows = rows - rows.mean(-1, keepdim=True)
         if self.eps is not None:
-            rows = _Standardize.apply(rows, self.eps)  # type: ignore[no-untyped-call]
+            rows = _Standardize.apply(rows, self.eps)  # type: ignore[no-untyped-call, unused-ignore]
         return rows.reshape(x.shape).to(x.dtype)
 
 
-@register_layer("Normalize", "NormalizeBBox")
-class Normalize(Layer):
+@built_in("Normalize", "NormalizeBBox")
+class Normalize(GraphLayer):
     """SSD's: unit length over the channels, or over a whole image, times a learned scale."""
 
     def setup(self, *bottoms: Shape) -> None:
@@ -104,12 +93,6 @@ class Normalize(Layer):
         shape = () if settings.channel_shared else bottoms[0][1:2]
         self.add_blob(shape, settings.scale_filler if settings.HasField("scale_filler") else 1.0)
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        for channels in self.blobs[0].shape:
-            require_channels(bottoms[0], channels)
-        return [bottoms[0]]
-
-    def forward(self, x: Tensor) -> Tensor:
-        length = plus_tiny(x.float().square().sum(self.axes, keepdim=True), self.eps).sqrt()
-        scale: Tensor = self.blobs[0].reshape(-1, *[1] * (x.ndim - 2))
-        return (x / length * scale).to(x.dtype)
+    def forward(self, x: Value) -> Value:
+        squares = apply(ops.Reduce("sum", self.axes), apply(ops.Power(2), x))
+        return apply(ops.Affine(self.blobs[0], None), x / apply(ops.Function("sqrt"), squares + self.eps))

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, show_shape
+from caffe_compat.layers.base import Layer
 from caffe_compat.layers.fillers import check_filler
 from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.shapes import show_shape
 
 MAX_WEIGHT_VALUES = 2**29  # as many as fit in a caffemodel
 

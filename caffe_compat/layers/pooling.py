@@ -1,23 +1,30 @@
 """Pooling with Caffe's sizes and divisors, and spatial pyramids."""
 
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, require_pictures, require_positive, show_shape
-from caffe_compat.layers.registry import register_layer
-from caffe_compat.schema.geometry import Window, end_pads, read_window
-from caffe_compat.schema.messages import enum_name
+from caffe_compat.graph import ops
+from caffe_compat.layers.base import Layer, require_positive, stock_layer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply, as_tuple
+from caffe_compat.schema.geometry import Grids, Window, grids_through, read_window
+from caffe_compat.schema.messages import Message, describe, enum_name
+from caffe_compat.schema.shapes import Shape, require_pictures, show_shape
+
+logger = logging.getLogger(__name__)
+
+_FLOAT = torch.finfo(torch.float32)
 
 
-@register_layer("Pooling")
+@built_in("Pooling")
 class Pooling(Layer):
-    """The second top of MAX holds each maximum's place in its map, as row * width + column.
-
-    Caffe rounds the number of windows up, and drops a last one that starts in the padding. That equals rounding down
-    after padding the far ends by `ends`, which holds at every size and so can be exported.
-    """
+    """The second top of MAX holds each maximum's place in its map, as row * width + column."""
 
     tops = (1, 2)
 
@@ -30,96 +37,88 @@ class Pooling(Layer):
             raise CaffeCompatError("only pool: MAX has a second top, the mask")
         if self.whole and any(map(settings.HasField, ("kernel_size", "kernel_h", "kernel_w"))):
             raise CaffeCompatError("global_pooling takes no kernel size")
-        self.window = window = read_window(settings, default_kernel=int(self.whole))
-        if self.whole and (any(window.pad) or window.stride != (1, 1)):
+        window = read_window(settings, default_kernel=int(self.whole))
+        if self.whole and (any(window.before) or window.stride != (1, 1)):
             raise CaffeCompatError("global_pooling needs pad 0 and stride 1")
-        if any(pad >= kernel for pad, kernel in zip(window.pad, window.kernel, strict=True)):
-            raise CaffeCompatError(f"pad ({show_shape(window.pad)}) must be below kernel_size")
-        if any(window.pad) and self.method == "STOCHASTIC":
+        if any(pad >= kernel for pad, kernel in zip(window.before, window.kernel, strict=True)):
+            raise CaffeCompatError(f"pad ({show_shape(window.before)}) must be below kernel_size")
+        if any(window.before) and self.method == "STOCHASTIC":
             raise CaffeCompatError("pool: STOCHASTIC takes no pad")
-        self.ends = end_pads(window, self.ceil)
-        self.overhangs = self.ends != window.pad
-        # Otherwise torch refuses the padding, or runtimes disagree on the last window.
-        self.is_plain = all(
-            2 * pad <= kernel and (not self.ceil or pad + stride <= kernel)
-            for kernel, stride, pad in zip(window.kernel, window.stride, window.pad, strict=True)
-        )
+        self.window = window.rounding_up() if self.ceil else window
+
+    def lowers(self) -> bool:
+        return not (self.method == "STOCHASTIC" and self.training) and not (self.whole and self.masked)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        (shape,) = bottoms
-        require_pictures(shape)
-        size = (1, 1) if self.whole else self.window.positions(shape[2:], self.ends)
-        if min(size) < 1:
-            raise CaffeCompatError(f"the kernel {show_shape(self.window.kernel)} does not fit {show_shape(shape)}")
-        return [(*shape[:2], *size)] * len(self.spec.top)
+        return ops.Pool("max", None if self.whole else self.window).shapes(*bottoms) * len(self.spec.top)
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        require_pictures(x.shape)
-        if self.method == "AVE":
-            return self._average(x)
-        if self.method == "STOCHASTIC":
-            return self._stochastic(x)
-        if not self.masked:
-            return self._maximum(x)
-        y, places = self._maximum_with_places(x)
-        return y, places.float()
+    def top_grids(self, bottoms: Sequence[tuple[Shape, Grids]], top: Shape) -> Grids:
+        return None if self.whole else grids_through(bottoms[0][1], [self.window.reach(axis) for axis in (0, 1)])
 
-    def _padded(self, x: Tensor, value: float) -> Tensor:
-        (top, left), (bottom, right) = self.window.pad, self.ends
-        return functional.pad(x, (left, right, top, bottom), value=value)
-
-    def _maximum(self, x: Tensor) -> Tensor:
-        window = self.window
-        if self.whole:
-            needs_winner = x.requires_grad and not torch.compiler.is_exporting()  # amax splits a tie's gradient
-            return self._maximum_with_places(x)[0] if needs_winner else x.amax((2, 3), keepdim=True)
-        if self.is_plain:
-            return functional.max_pool2d(x, window.kernel, window.stride, window.pad, ceil_mode=self.overhangs)
-        return functional.max_pool2d(self._padded(x, torch.finfo(x.dtype).min), window.kernel, window.stride)
-
-    def _maximum_with_places(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        window, lowest = self.window, torch.finfo(x.dtype).min
-        if self.whole:
-            y, places = x.flatten(2).max(2)
-            return y[..., None, None], places[..., None, None]
-        if self.is_plain:
-            return functional.max_pool2d_with_indices(
-                x, window.kernel, window.stride, window.pad, ceil_mode=self.overhangs
-            )
-        padded = self._padded(x, lowest)
-        y, places = functional.max_pool2d_with_indices(padded, window.kernel, window.stride)
-        rows = places // padded.shape[3]
-        places = (rows - window.pad[0]) * x.shape[3] + places - rows * padded.shape[3] - window.pad[1]
-        return y, torch.where(y == lowest, -1, places)
-
-    def _average(self, x: Tensor) -> Tensor:
-        """The divisor counts the padding, but not what overhangs it."""
-        window = self.window
-        if self.whole:
-            return x.mean((2, 3), keepdim=True)
-        if self.is_plain and not (self.overhangs and any(window.pad) and torch.compiler.is_exporting()):
-            return functional.avg_pool2d(x, window.kernel, window.stride, window.pad, self.overhangs, any(window.pad))
-        y = functional.avg_pool2d(self._padded(x, 0), window.kernel, window.stride)
-        rows, columns = (_corrections(window, axis, x, y) for axis in (0, 1))
-        return y * (rows[:, None] * columns).to(y.dtype)
-
-    def _stochastic(self, x: Tensor) -> Tensor:
-        """Picks a value with a chance in proportion to it; at test time, what that gives on average."""
-        if not self.training:
-            mean = self._average(x)
-            return self._average(x.square()) / torch.where(mean > 0, mean, torch.inf)
-        # Of values divided by exponential noise, each is the largest with just that chance.
-        places = self._maximum_with_places(x.detach() / torch.empty_like(x).exponential_())[1]
+    def forward(self, x: Value) -> Value:
+        if self.method != "STOCHASTIC":
+            return self._pool("indices" if self.masked else "max" if self.method == "MAX" else "mean", x)
+        if not self.training:  # what picking gives on average
+            mean, squares = self._pool("mean", x), self._pool("mean", apply(ops.Power(2), x))
+            return squares * apply(ops.Step(0), mean) / apply(ops.Clip(_FLOAT.tiny, None), mean)
+        # Of values divided by exponential noise, each is the largest with a chance in proportion to it.
+        places = self._pool("indices", x.detach() / torch.empty_like(x).exponential_())[1].long()
         return x.flatten(2).gather(2, places.flatten(2).clamp(min=0)).reshape(places.shape)
 
+    def _pool(self, kind: str, x: Value) -> Value:
+        window = self.window
+        if self.whole and kind == "indices":
+            return tuple(each[..., None, None].float() for each in x.flatten(2).max(2))
+        if self.whole:
+            return apply(ops.Pool("max" if kind == "max" else "mean", None), x)
+        inner = replace(window, after=tuple(map(min, window.after, (kernel - 1 for kernel in window.kernel))))
+        tops = _pool_filled_windows(kind, inner, x)
+        if inner == window:
+            return tops
+        # With a stride above the kernel, Caffe's last window may lie beyond the map.
+        beyond = apply(ops.Pad((0, 0), window.after), x)
+        sized = apply(ops.Pool("max", replace(window, after=(0, 0))), beyond)
+        empty = (0.0,) if kind == "mean" else (_FLOAT.min, -1.0)
+        padded = (apply(ops.Pad((0, 0), (1, 1), value), top) for top, value in zip(as_tuple(tops), empty, strict=False))
+        cut = [apply(ops.Crop((0, 0)), top, sized) for top in padded]
+        return cut if kind == "indices" else cut[0]
 
-def _corrections(window: Window, axis: int, x: Tensor, y: Tensor) -> Tensor:
-    """For each window along an axis, the kernel's length over the part of it that does not overhang."""
-    starts = torch.arange(y.shape[2 + axis], device=x.device) * window.stride[axis]
-    return window.kernel[axis] / (x.shape[2 + axis] + 2 * window.pad[axis] - starts).clamp(1, window.kernel[axis])
+    def as_bvlc(self, spec: Message, bottoms: Sequence[Shape]) -> list[Message]:
+        """Caffe 1.0 and OpenCV 4 know no `round_mode`, so ResNet's pooling becomes three layers."""
+        window, name = self.window, spec.name
+        for field in ("ceil_mode", "round_mode"):
+            spec.pooling_param.ClearField(field)
+        if self.ceil or set(window.stride) == {1}:
+            return [spec]
+        kernel, stride, pad = window.kernel[0], window.stride[0], window.before[0]
+        square = all(len(set(sizes)) == 1 for sizes in (window.kernel, window.stride, window.before))
+        if square and self.method == "MAX" and not self.masked and kernel == 2 * pad + 1 and stride <= pad + 1:
+            dense, sparse = {"kernel_size": kernel - stride + 1, "pad": pad}, {"kernel_size": stride, "stride": stride}
+            corner = {"axis": 2, "offset": [0]}
+            return [
+                stock_layer(f"{name}_dense", "Pooling", spec.bottom, pooling_param=dense),
+                stock_layer(f"{name}_cut", "Crop", [f"{name}_dense", *spec.bottom], crop_param=corner),
+                stock_layer(name, "Pooling", [f"{name}_cut"], spec.top, pooling_param=sparse),
+            ]
+        logger.warning("%s rounds down, which needs a BVLC Caffe later than 1.0; OpenCV 4 cannot", describe(spec))
+        spec.pooling_param.round_mode = spec.pooling_param.FLOOR
+        return [spec]
 
 
-@register_layer("SPP")
+def _pool_filled_windows(kind: str, window: Window, x: Value) -> Value:
+    if kind != "mean":
+        return apply(ops.Pool("max", window) if kind == "max" else ops.PoolWithIndices(window), x)
+    if not any(window.before):
+        return apply(ops.Pool("mean", window), x)
+    if window.after == window.before:
+        return apply(ops.Pool("padded mean", window), x)
+    # Caffe's mean counts the pad that was asked for, but not the one from rounding up.
+    overhang = tuple(after - before for before, after in zip(window.before, window.after, strict=True))
+    padded = apply(ops.Pad(window.before, window.before), x)
+    return apply(ops.Pool("mean", replace(window, before=(0, 0), after=overhang)), padded)
+
+
+@built_in("SPP")
 class SPP(Layer):
     """Pools each map into 1, 2x2, 4x4 and so on bins, whatever its size."""
 

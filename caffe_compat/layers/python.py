@@ -1,7 +1,6 @@
 """Caffe's `Python` layer: a user's class that works on NumPy arrays and brings its own backward pass."""
 
 import sys
-import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,11 +13,13 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError, suggest
-from caffe_compat.layers.base import Layer, Shape
+from caffe_compat.layers.base import Layer
 from caffe_compat.layers.host_blob import Blob, BlobVec
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.weight_blob import WeightVec, syncing
 from caffe_compat.schema.messages import Message
+from caffe_compat.schema.shapes import Shape
+from caffe_compat.threads import ProcessLock
 
 # The modules that were loaded as plugins, by their files' names.
 PLUGIN_MODULES: dict[str, ModuleType] = {}
@@ -55,14 +56,14 @@ class UserLayer:
         raise NotImplementedError("it has no backward method")
 
 
-@register_layer("Python")
+@built_in("Python")
 class Python(Layer):
     bottoms = tops = (0, None)
-    exportable = False
+    traceable = False
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.python_param
-        self._lock = threading.RLock()  # the user's object holds one pass at a time
+        self._lock = ProcessLock()  # the user's object holds one pass at a time
         self.register_buffer("_device_marker", torch.empty(0), persistent=False)
         self.user = self._calling(_find_class(settings), self.spec)
         self.user.param_str = self.user.param_str_ = settings.param_str
@@ -86,6 +87,12 @@ class Python(Layer):
             weights.gradients = blob.gradients
             weights.data = blob.data  # ties the array to the parameter before that can move to a GPU
 
+    def makes_data(self) -> bool:
+        return not self.spec.bottom
+
+    def is_repeatable(self) -> bool:
+        return False
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         with self._lock, syncing(self.host_blobs.weights):
             if not self._just_reshaped:  # Caffe calls it once in setting up, and data layers may count on that
@@ -96,7 +103,7 @@ class Python(Layer):
             return [blob.shape for blob in self.top]
 
     def forward(self, *bottoms: Tensor) -> tuple[Tensor, ...]:
-        tops: tuple[Tensor, ...] = _UserPass.apply(self, *bottoms, *self.blobs)  # type: ignore[no-untyped-call]
+        tops: tuple[Tensor, ...] = _UserPass.apply(self, *bottoms, *self.blobs)  # type: ignore[no-untyped-call, unused-ignore]
         return tops
 
     def run_forward(self, bottoms: Sequence[Tensor]) -> tuple[Tensor, ...]:

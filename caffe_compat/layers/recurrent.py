@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, require_positive, show_shape
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.base import Layer, require_positive
+from caffe_compat.layers.registry import built_in
+from caffe_compat.schema.shapes import Shape, show_shape
 
 
 def lstm_step(cell: Tensor, gates: Tensor, continues: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,7 +21,7 @@ def lstm_step(cell: Tensor, gates: Tensor, continues: Tensor) -> tuple[Tensor, T
     return cell, show.sigmoid() * cell.tanh()
 
 
-@register_layer("LSTMUnit")
+@built_in("LSTMUnit")
 class LSTMUnit(Layer):
     bottoms = (3, 3)
     tops = (2, 2)
@@ -78,6 +79,12 @@ class Recurrent(Layer):
             raise CaffeCompatError("needs bottoms of {}, not {}".format(*shown))
         return [(self.steps, streams, self.width), *[state] * self.exposed]
 
+    def can_replay(self) -> bool:
+        return False
+
+    def is_repeatable(self) -> bool:
+        return False
+
     def forget(self) -> None:
         self.carried = ()
 
@@ -108,7 +115,7 @@ class Recurrent(Layer):
         return self.output(torch.stack(history)), *(blob[None] for blob in state[: self.exposed])
 
 
-@register_layer("LSTM")
+@built_in("LSTM")
 class LSTM(Recurrent):
     states, gates = 2, 4
 
@@ -116,7 +123,7 @@ class LSTM(Recurrent):
         return lstm_step(state[1], drive, continues)[::-1]
 
 
-@register_layer("RNN")
+@built_in("RNN")
 class RNN(Recurrent):
     states = gates = 1
 

@@ -11,6 +11,7 @@ from caffe_compat.layers.modules import as_layer
 from caffe_compat.schema.messages import Message, describe, pb
 
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
+LayerClass = TypeVar("LayerClass", bound=type[Layer])
 
 LAYER_TYPES: dict[str, type[Layer]] = {}
 _MOST_LISTED = 20
@@ -31,7 +32,19 @@ def register_layer(*type_names: str, replace: bool = False) -> Callable[[ModuleC
             if not replace and _home(LAYER_TYPES.get(name, module_class)) != _home(module_class):
                 raise CaffeCompatError(f"the layer type {name!r} is already registered; to override, pass replace=True")
             LAYER_TYPES[name] = module_class if issubclass(module_class, Layer) else as_layer(module_class)
+            LAYER_TYPES[name].built_in, LAYER_TYPES[name].custom_settings = False, True
         return module_class
+
+    return register
+
+
+def built_in(*type_names: str) -> Callable[[LayerClass], LayerClass]:
+    """As `register_layer`, for this package's own layers."""
+
+    def register(layer_class: LayerClass) -> LayerClass:
+        layer_class.built_in = True
+        LAYER_TYPES.update(dict.fromkeys(type_names, layer_class))
+        return layer_class
 
     return register
 
@@ -64,7 +77,7 @@ def create_layer(spec: Message) -> Layer:
     _require_count(len(spec.top), layer_class.tops, "top")
     fields = spec.DESCRIPTOR.fields_by_name
     unknown = [block.name for block in spec.custom_block if block.name not in fields]
-    if unknown and _home(layer_class).startswith("caffe_compat.layers."):
+    if unknown and not layer_class.custom_settings:
         raise CaffeCompatError(f"no field {unknown[0]!r}.{suggest(unknown[0], fields)}")
     return layer_class(spec).train(spec.phase == pb.TRAIN)
 

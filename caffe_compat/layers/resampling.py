@@ -1,15 +1,19 @@
 """The FlowNet fork's ways to resize: Resample, Downsample and Accum."""
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, require_pictures, require_positive
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.base import Layer, require_positive
+from caffe_compat.layers.registry import built_in
+from caffe_compat.schema.geometry import MAX_WINDOW, Grids, Reach, grids_through
 from caffe_compat.schema.messages import enum_name
+from caffe_compat.schema.shapes import Shape, require_pictures
 
 Kernel = Callable[[Tensor], Tensor]
 
@@ -42,7 +46,7 @@ def _filtered_rows(x: Tensor, places: Tensor, kernel: Kernel, width: Tensor, rea
     return (x[:, :, rows.long().clamp(0, x.shape[2] - 1)] * weights[..., None]).sum(3)
 
 
-@register_layer("Resample")
+@built_in("Resample")
 class Resample(Layer):
     """To `height` and `width`, by `factor`, or to the last bottom's size rounded up to the two multiples."""
 
@@ -71,6 +75,12 @@ class Resample(Layer):
         require_pictures(*bottoms)
         return [(*bottoms[0][:2], *self._size(bottoms[-1]))]
 
+    def top_grids(self, bottoms: Sequence[tuple[Shape, Grids]], top: Shape) -> Grids:
+        if any(self.fixed) or self.multiples != (1, 1) or self.factor > MAX_WINDOW:
+            return None
+        step = 1 / Fraction(self.factor)
+        return grids_through(bottoms[-1][1], [Reach(step, 0, step - 1)] * 2)  # the edges coincide
+
     def forward(self, *bottoms: Tensor) -> Tensor:
         x, size = bottoms[0], self._size(bottoms[-1].shape)
         if not torch.compiler.is_exporting() and size == x.shape[2:]:
@@ -93,7 +103,7 @@ class Resample(Layer):
         return y.to(x.dtype)
 
 
-@register_layer("Downsample")
+@built_in("Downsample")
 class Downsample(Layer):
     """Shrinks true flow to a prediction's size, with the corners in place. It skips NaN, unless over a third is NaN."""
 
@@ -111,11 +121,14 @@ class Downsample(Layer):
         require_pictures(*bottoms)
         return [(*bottoms[0][:2], *(bottoms[1][2:] if len(bottoms) == 2 else self.fixed))]
 
+    def top_grids(self, bottoms: Sequence[tuple[Shape, Grids]], top: Shape) -> Grids:
+        return super().top_grids(bottoms[-1:], top)
+
     def forward(self, x: Tensor, *reference: Tensor) -> Tensor:
         known = ~x.isnan()
         y = torch.cat((torch.where(known, x.float(), 0), known.float()), 1)
         for length in reference[0].shape[2:] if reference else self.fixed:
-            gaps = torch.sym_max(length - 1, 1)
+            gaps: Any = torch.sym_max(length - 1, 1)
             step = number(y.shape[2] - 1, x) / number(gaps, x)
             places = torch.arange(length, device=x.device) * step
             y = _filtered_rows(y, places, _triangle, step.clamp(min=1e-6), y.shape[2] // gaps + 1).transpose(2, 3)
@@ -123,7 +136,7 @@ class Downsample(Layer):
         return torch.where(1 - share > share / 2, torch.nan, total / share.clamp(min=0.5))
 
 
-@register_layer("Accum")
+@built_in("Accum")
 class Accum(Layer):
     """Enlarges its bottoms to one size, with the corners in place, and concatenates them."""
 
@@ -139,12 +152,13 @@ class Accum(Layer):
     def _size(self, shapes: Sequence[Sequence[int]]) -> Shape:
         if self.joined < len(shapes):
             return tuple(shapes[-1][2:])
-        height, width = shapes[0][2:]
+        height: Any = shapes[0][2]  # a symbol while exporting
+        width: Any = shapes[0][3]
         for shape in shapes[1:]:
             height, width = torch.sym_max(height, shape[2]), torch.sym_max(width, shape[3])
         asked = tuple(rounded_up(length, self.multiple) for length in (height, width)) if self.multiple else self.asked
         # The fork takes the size that is asked for only if it is larger on both axes.
-        larger = torch.sym_max(0, torch.sym_min(1, torch.sym_min(asked[0] - height, asked[1] - width)))
+        larger: Any = torch.sym_max(0, torch.sym_min(1, torch.sym_min(asked[0] - height, asked[1] - width)))
         return height + larger * (asked[0] - height), width + larger * (asked[1] - width)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

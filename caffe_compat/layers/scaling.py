@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, canonical_axis, show_shape
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.graph import ops
+from caffe_compat.layers.base import GraphLayer
+from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.messages import Message
+from caffe_compat.schema.shapes import Shape, canonical_axis
 
 
-class Broadcasting(Layer):
+class Broadcasting(GraphLayer):
     bottoms = (1, 2)
 
     def operand_shape(self, settings: Message, bottoms: Sequence[Shape]) -> Shape:
@@ -25,22 +25,15 @@ class Broadcasting(Layer):
             raise CaffeCompatError(f"num_axes is {settings.num_axes}, but {rank - self.axis} axes start at {self.axis}")
         return bottoms[0][self.axis :][: None if settings.num_axes == -1 else settings.num_axes]
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        for operand in (*bottoms[1:], *(blob.shape for blob in self.blobs)):
-            self._require_fit(bottoms[0], operand)
-        return [bottoms[0]]
+    def is_affine(self) -> bool:
+        """Whether its own blobs are the operands, as scalars or with a value for each channel."""
+        return len(self.spec.bottom) == 1 and (self.blobs[0].ndim, self.axis) in ((0, 0), (1, 1))
 
-    def _require_fit(self, shape: Sequence[int], operand: Sequence[int]) -> None:
-        if tuple(shape[self.axis : self.axis + len(operand)]) != tuple(operand):
-            raise CaffeCompatError(f"{show_shape(operand)} does not match {show_shape(shape)} from axis {self.axis} on")
-
-    def spread(self, operand: Tensor, x: Tensor) -> Tensor:
-        """`operand` ready to broadcast over `x`, and of its type: float32 weights would widen a bf16 blob."""
-        self._require_fit(x.shape, operand.shape)
-        return operand.to(x.dtype).reshape((*operand.shape, *[1] * (x.ndim - self.axis - operand.ndim)))
+    def aligned(self, operand: Value, x: Value) -> Value:
+        return apply(ops.Align(self.axis), operand, x)
 
 
-@register_layer("Scale")
+@built_in("Scale")
 class Scale(Broadcasting):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.scale_param
@@ -50,17 +43,24 @@ class Scale(Broadcasting):
         if settings.bias_term:
             self.add_blob(shape, settings.bias_filler)
 
-    def forward(self, x: Tensor, *given: Tensor) -> Tensor:
-        scale, *bias = (self.spread(operand, x) for operand in (*given, *self.blobs))
-        return torch.addcmul(bias[0], x, scale) if bias else x * scale
+    def scales_channels(self) -> int:
+        return len(self.blobs[0]) if self.is_affine() and self.blobs[0].ndim else 0
+
+    def forward(self, x: Value, *given: Value) -> Value:
+        scale, bias = (*given, *self.blobs, None)[:2]
+        if self.is_affine():
+            return apply(ops.Affine(scale, bias), x)
+        y = x * self.aligned(scale, x)
+        return y if bias is None else y + self.aligned(bias, x)
 
 
-@register_layer("Bias")
+@built_in("Bias")
 class Bias(Broadcasting):
     def setup(self, *bottoms: Shape) -> None:
         shape = self.operand_shape(self.spec.bias_param, bottoms)
         if len(bottoms) == 1:
             self.add_blob(shape, self.spec.bias_param.filler)
 
-    def forward(self, x: Tensor, *given: Tensor) -> Tensor:
-        return x + self.spread(given[0] if given else self.blobs[0], x)
+    def forward(self, x: Value, *given: Value) -> Value:
+        bias = given[0] if given else self.blobs[0]
+        return apply(ops.Affine(None, bias), x) if self.is_affine() else x + self.aligned(bias, x)

@@ -6,15 +6,16 @@ Most data layers leave sizes to their files. The shapes here then stand in until
 from typing import ClassVar
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Count, Shape, Sink, Source, require_positive
-from caffe_compat.layers.registry import register_layer
+from caffe_compat.layers.base import Count, Sink, Source, require_positive
+from caffe_compat.layers.registry import built_in
 from caffe_compat.schema.messages import pb
+from caffe_compat.schema.shapes import Shape
 
 USUAL_SIZE = 256
 CAMVID_SIZE = (360, 480)
 
 
-@register_layer("Input")
+@built_in("Input")
 class Input(Source):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         shapes = [tuple(shape.dim) for shape in self.spec.input_param.shape]
@@ -27,7 +28,6 @@ class Pictures(Source):
     """A batch of pictures, and perhaps a label for each."""
 
     tops: ClassVar[Count] = (1, 2)
-    guesses_channels = guesses_size = False
 
     def picture(self, batch: int, color: bool = True, height: int = 0, width: int = 0) -> Shape:
         transform = self.spec.transform_param
@@ -44,19 +44,19 @@ class Pictures(Source):
         return [picture, (picture[0], 1, *picture[2:])][: len(self.spec.top)]
 
 
-@register_layer("Data")
+@built_in("Data")
 class Data(Pictures):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.with_class(self.picture(self.spec.data_param.batch_size))
 
 
-@register_layer("WindowData")
+@built_in("WindowData")
 class WindowData(Pictures):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.with_class(self.picture(self.spec.window_data_param.batch_size))
 
 
-@register_layer("ImageData")
+@built_in("ImageData")
 class ImageData(Pictures):
     def listed_picture(self) -> Shape:
         settings = self.spec.image_data_param
@@ -66,13 +66,13 @@ class ImageData(Pictures):
         return self.with_class(self.listed_picture())
 
 
-@register_layer("ImageLabelmapData")
+@built_in("ImageLabelmapData")
 class ImageLabelmapData(ImageData):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.with_map(self.listed_picture())
 
 
-@register_layer("FloData")
+@built_in("FloData")
 class FloData(ImageData):
     tops = (1, 1)
 
@@ -81,7 +81,7 @@ class FloData(ImageData):
         return [(batch, 2, *size)]
 
 
-@register_layer("DenseImageData")
+@built_in("DenseImageData")
 class DenseImageData(Pictures):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         settings = self.spec.dense_image_data_param
@@ -90,7 +90,7 @@ class DenseImageData(Pictures):
         return self.with_map(self.picture(settings.batch_size, settings.is_color, height, width))
 
 
-@register_layer("MemoryData")
+@built_in("MemoryData")
 class MemoryData(Pictures):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         settings = self.spec.memory_data_param
@@ -98,7 +98,7 @@ class MemoryData(Pictures):
         return self.with_class((settings.batch_size, settings.channels, settings.height, settings.width))
 
 
-@register_layer("HDF5Data")
+@built_in("HDF5Data")
 class HDF5Data(Pictures):
     tops = (1, None)
 
@@ -107,7 +107,7 @@ class HDF5Data(Pictures):
         return [picture, *[picture[:1]] * (len(self.spec.top) - 1)]
 
 
-@register_layer("SceneData")
+@built_in("SceneData")
 class SceneData(Source):
     """Tops that `model_info` names have their role's channels. The others are the labels."""
 
@@ -125,6 +125,8 @@ class SceneData(Source):
         return [(settings.batch_size, channels.get(name, 1), *size) for name in self.spec.top]
 
 
-@register_layer("HDF5Output", "FLOWriter")
+@built_in("HDF5Output", "FLOWriter")
 class Writer(Sink):
-    """A prototxt never makes us write a file."""
+    """In Caffe it writes its bottoms to a file. A prototxt never makes us do that, so they become outputs."""
+
+    shows_bottoms = "always"

@@ -2,8 +2,8 @@
 
 from contextlib import ExitStack
 
+from caffe_compat.backends.out_of_memory import out_of_memory_explained
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.inference.out_of_memory import out_of_memory_explained
 from caffe_compat.layers.python import IN_PYCAFFE, UserLayerError
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.pycaffe.net_spec import Function, NetSpec, Top, layer_message, layers
-from caffe_compat.schema.geometry import Alignment, read_window
+from caffe_compat.pycaffe.net_spec import Function, Top, layer_message, layers
+from caffe_compat.schema.geometry import read_window
 
 _PIXEL_BY_PIXEL = {
     *("AbsVal", "BatchNorm", "Bias", "BNLL", "Concat", "Dropout", "Eltwise", "ELU", "Exp", "Log", "LRN", "MVN"),
@@ -78,22 +78,21 @@ def _layer_map(function: Function) -> CoordinateMap | None:
     axes = max((2 if name.endswith(("_h", "_w")) else np.size(value) for name, value in given), default=1)
     window = read_window(settings, axes)
     to_bottom = CoordinateMap(
-        layer.convolution_param.axis, np.array(window.stride), (np.array(window.extent) - 1) / 2 - window.pad
+        layer.convolution_param.axis, np.array(window.stride), (np.array(window.extent) - 1) / 2 - window.before
     )
     return to_bottom if kind == "Deconvolution" else to_bottom.inverse()
 
 
 def crop(top_from: Top, top_to: Top) -> Top:
     """A Crop layer whose offsets align `top_from` with `top_to`."""
-    probe = NetSpec()
-    probe["crop"] = layers.AutoCrop(top_from, top_to)
-    *earlier, last = probe.to_proto().layer
-    alignment = Alignment()
-    for layer in earlier:
-        alignment.add(layer)
-    try:
-        offsets = list(alignment.offsets(last))
-    except CaffeCompatError as error:
-        raise CropError(str(error)) from None
-    cropped: Top = layers.Crop(top_from, top_to, axis=2, offset=offsets[:1] if len(set(offsets)) == 1 else offsets)
+    axis, scale, shift = coord_map_from_to(top_from, top_to)
+    offsets = -np.atleast_1d(shift)
+    if not np.allclose(scale, 1):
+        raise CropError(f"cannot align a blob of stride {np.max(scale):g} with one of 1")
+    if offsets.min() < 0 or (offsets != offsets.round()).any():
+        raise CropError(f"aligning needs the offset {offsets}, which is not whole pixels from 0 up")
+    whole = offsets.astype(int).tolist()
+    cropped: Top = layers.Crop(
+        top_from, top_to, axis=(axis or 1) + 1, offset=whole[:1] if len(set(whole)) == 1 else whole
+    )
     return cropped

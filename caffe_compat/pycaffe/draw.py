@@ -69,8 +69,8 @@ def draw_net_to_file(
 
 def draw_model(source: ModelSource, output: Path, phase: str, direction: str, shapes: Iterable[str] = ()) -> None:
     """With each blob's shape if the network can be built; one that cannot is drawn all the same."""
-    from caffe_compat.converters.loading import read_source, shaped_net
     from caffe_compat.inference.engine import open_engine
+    from caffe_compat.loading import read_source, shaped_net
 
     refuse_overwriting([output], filter(None, [source.path, source.weights]))
     _check_options(output.suffix[1:], direction)

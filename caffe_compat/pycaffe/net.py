@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 import caffe_compat.net
-from caffe_compat.converters.fitting import Fit, apply_weights, weights_of
-from caffe_compat.converters.formats import read_weights
-from caffe_compat.converters.hdf5 import write_hdf5
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.fitting import Fit, apply_weights, weights_of
+from caffe_compat.converters.weights.formats import read_weights
+from caffe_compat.converters.weights.hdf5 import write_hdf5
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.files import PathLike

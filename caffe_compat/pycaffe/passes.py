@@ -12,17 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from caffe_compat.converters.fitting import parameters_of
+from caffe_compat.converters.weights.fitting import parameters_of
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Shape, Source, as_tuple, channels_last
+from caffe_compat.layers.base import Layer, Source, channels_last
 from caffe_compat.layers.host_blob import Blob, Memory
 from caffe_compat.layers.python import Python
+from caffe_compat.layers.torch_ops import as_tuple
 from caffe_compat.layers.weight_blob import WeightVec, syncing
 from caffe_compat.net import Net, laid_out
 from caffe_compat.pycaffe import process
 from caffe_compat.pycaffe.wiring import Node, wire
 from caffe_compat.schema.messages import pb
+from caffe_compat.schema.shapes import Shape
 from caffe_compat.training.iteration import arithmetic
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from caffe_compat.backends.devices import torch_device
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.inference.engine.devices import torch_device
 from caffe_compat.layers.registry import LAYER_TYPES
 
 logger = logging.getLogger(__name__)

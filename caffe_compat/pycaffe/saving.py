@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from caffe_compat.converters.caffemodel import MAX_FILE_BYTES, encode_blob
-from caffe_compat.converters.fitting import weighted_layers, weights_of
+from caffe_compat.converters.weights.caffemodel import MAX_FILE_BYTES, encode_blob
+from caffe_compat.converters.weights.fitting import weighted_layers, weights_of
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, write_bytes
 from caffe_compat.net import Net

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from caffe_compat.converters.plugins import as_caffe, importing_from, load_plugins
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.plugins import as_caffe, importing_from, load_plugins
 from caffe_compat.pycaffe import process
 
 

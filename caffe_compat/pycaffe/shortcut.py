@@ -8,12 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from caffe_compat.converters.summary import operations
+from caffe_compat.backends.base import Engine
+from caffe_compat.disk_cache import file_digest
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.engine import open_engine
-from caffe_compat.inference.engine.base import Engine
-from caffe_compat.inference.engine.cache import file_digest
-from caffe_compat.layers.base import Layer
 from caffe_compat.models import ModelSource
 from caffe_compat.pycaffe import process
 from caffe_compat.pycaffe.passes import Passes
@@ -46,11 +44,11 @@ class Shortcut:
         self._inputs: dict[str, Tensor] | None = None
         self._usable = (
             all(digests)
-            and sum(map(operations, module.steps)) >= LEAST_OPERATIONS
+            and sum(step.cost for step in module.steps) >= LEAST_OPERATIONS
             and not passes.feed.streams
             and not any(node.has_backward or any(node.loss_weights) for node in passes.nodes)
             and not any(step.bottoms and module.inputs.keys() & step.tops for step in module.steps)
-            and all(_is_repeatable(step.layer) for step in module.steps)
+            and all(step.layer.is_repeatable() for step in module.steps)
         )
 
     def forward(self) -> bool:
@@ -96,13 +94,3 @@ class Shortcut:
     def _require_same_files(self) -> None:
         if file_digests(self.source.path, self.source.weights) != self._digests:
             raise CaffeCompatError("the files have changed since the network was loaded")
-
-
-def _is_repeatable(layer: Layer) -> bool:
-    """Running it again must give the same values and change nothing."""
-    spec = layer.spec
-    ours = type(layer).__module__.startswith("caffe_compat.layers.") and spec.type not in ("Python", "DummyData")
-    remembers = type(layer).forget is not Layer.forget or (
-        spec.batch_norm_param.HasField("use_global_stats") and not spec.batch_norm_param.use_global_stats
-    )
-    return ours and not (layer.training or remembers or spec.dropout_param.sample_weights_test)

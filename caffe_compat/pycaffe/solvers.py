@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.files import PathLike
 from caffe_compat.layers.host_blob import Memory
 from caffe_compat.layers.weight_blob import WeightBlob, syncing

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 
 from caffe_compat.errors import CaffeCompatError, listing, suggest
-from caffe_compat.schema.geometry import Alignment, read_window
-from caffe_compat.schema.messages import Message, copied, describe, pb
+from caffe_compat.schema.geometry import INPUT_GRIDS, Grids, aligning_offsets, grids_through, read_window
+from caffe_compat.schema.messages import Message, describe, pb
 
 DIALECTS = ("bvlc", "hed", "segnet", "rcf")
 HED_FORKS = ("hed", "rcf")
 RCF_NEGATIVE_WEIGHT = 1.1
+_NOT_IN_HED_FORK = ("CropCenter", "Downsample", "Interp", "Resample", "Upsample")
 _ENET_SETTINGS = (("phase", r"(\w+)"), ("p", r"(0?\.\d{1,12}|0)(?![\w.])"))
 
 
@@ -134,25 +135,40 @@ def _is_overpadded(layer: Message) -> bool:
         window = read_window(layer.convolution_param)
     except CaffeCompatError:
         return False  # not two-dimensional; a real fault is the layer's to report
-    return any(pad > extent for pad, extent in zip(window.pad, window.extent, strict=True))
+    return any(pad > extent for pad, extent in zip(window.before, window.extent, strict=True))
 
 
 def _why_aligning_is_moot(net: Message) -> str:
     """Why the HED fork's reading of Crop can be ruled out. If it cannot, only the user can decide."""
-    alignment, shifted = Alignment(), []
-    for layer in map(copied, net.layer):
+    grids: dict[str, Grids] = {}
+    shifted = []
+    for layer in net.layer:
+        bottoms = [grids.get(name) for name in layer.bottom]
         if _is_bare_crop(layer):
             try:
-                layer.crop_param.offset.extend(alignment.offsets(layer))
+                offsets = aligning_offsets(*(*bottoms, None, None)[:2])
             except CaffeCompatError:
                 return f"{describe(layer)} could not be aligned as the HED fork would"
-            if any(layer.crop_param.offset):
-                shifted.append(layer)
-        alignment.add(layer)
+            shifted += [(layer, offsets)] * any(offsets)
+        grids |= dict.fromkeys(layer.top, _grids_in_hed_fork(layer, bottoms))
     if shifted:
         raise CaffeCompatError(
-            f"{describe(shifted[0])}: BVLC Caffe crops here at offset (0, 0) and the HED fork at "
-            f"{tuple(shifted[0].crop_param.offset)}, and nothing in the file says which is meant. "
+            f"{describe(shifted[0][0])}: BVLC Caffe crops here at offset (0, 0) and the HED fork at "
+            f"{shifted[0][1]}, and nothing in the file says which is meant. "
             "Choose with --dialect bvlc or --dialect hed"
         )
     return "every Crop has offset 0 in the HED fork too"
+
+
+def _grids_in_hed_fork(layer: Message, bottoms: list[Grids]) -> Grids:
+    """That fork follows pixels through windows and crops. It has none of the layers that resize in other ways."""
+    if not bottoms or layer.type == "Crop":
+        return bottoms[-1] if bottoms else INPUT_GRIDS
+    if layer.type not in ("Convolution", "Deconvolution", "Im2col", "Pooling"):
+        return None if layer.type in _NOT_IN_HED_FORK else bottoms[0]
+    try:
+        window = read_window(layer.pooling_param if layer.type == "Pooling" else layer.convolution_param)
+    except CaffeCompatError:
+        return None  # global or not two-dimensional; a real fault is the layer's to report
+    reach = window.transposed_reach if layer.type == "Deconvolution" else window.reach
+    return grids_through(bottoms[0], (reach(0), reach(1)))

@@ -1,17 +1,17 @@
 """What a network takes and gives, in a form that travels with an exported graph and needs no torch to read."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf import json_format
 from numpy.typing import NDArray
 
-from caffe_compat.schema.geometry import Alignment
+from caffe_compat.schema.geometry import Grids
 from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.shapes import Shape
 
-Shape = tuple[int, ...]
 Blobs = Mapping[str, NDArray[Any]]
 # For rows and then columns, (stride, offset): pixel i of a blob is centred on pixel `stride * i + offset` of the input.
 Placement = tuple[tuple[float, float], ...]
@@ -52,6 +52,7 @@ class Signature:
         return cls(inputs, outputs, free_axes, fields["dialect"], net, placements)
 
 
-def placements_of(blobs: Iterable[str], alignment: Alignment) -> dict[str, Placement]:
-    known = {name: grids for name in blobs if (grids := alignment.grids.get(name))}
-    return {name: tuple((float(grid.step), float(grid.origin)) for grid in grids) for name, grids in known.items()}
+def placements_of(known: Mapping[str, Grids]) -> dict[str, Placement]:
+    return {
+        name: tuple((float(grid.step), float(grid.origin)) for grid in grids) for name, grids in known.items() if grids
+    }

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from caffe_compat.converters.fitting import apply_weights
-from caffe_compat.converters.formats import read_weights
-from caffe_compat.converters.plugins import load_plugins
+from caffe_compat.converters.weights.fitting import apply_weights
+from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.models import ModelSource
+from caffe_compat.plugins import load_plugins
 from caffe_compat.schema.definition import read_definition
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.state import net_state

@@ -4,9 +4,9 @@ import numpy as np
 
 from caffe_compat.data.samples import spread
 from caffe_compat.errors import CaffeCompatError, listing, located
-from caffe_compat.layers.base import canonical_axis
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import describe, enum_name
+from caffe_compat.schema.shapes import canonical_axis
 from caffe_compat.training.nets import FedNet
 
 _CHECKED_SAMPLES = 16

@@ -8,9 +8,9 @@ import numpy as np
 from caffe_compat.data.loader import Feed
 from caffe_compat.data.samples import Array, spread
 from caffe_compat.errors import CaffeCompatError, located
-from caffe_compat.layers.base import canonical_axis
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import Definition
+from caffe_compat.schema.shapes import canonical_axis
 from caffe_compat.threads import in_threads
 from caffe_compat.training.progress import with_progress
 

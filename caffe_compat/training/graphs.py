@@ -22,14 +22,13 @@ Batches = Sequence[Mapping[str, Tensor]]
 EAGER_ITERATIONS = 2
 _MAX_GRAPHS = 32
 _MAX_SHAPES = 1000
-_NEED_PYTHON = ("Python", "DummyData", "LSTM", "RNN")
 
 
 def can_replay(net: Net, vouched: bool) -> bool:
     """A replay skips all Python. Our own layers are known not to need it, and the user may vouch for others."""
     layers = [step.layer for step in net.steps]
-    ours = vouched or all(type(layer).__module__.startswith("caffe_compat.layers.") for layer in layers)
-    return ours and not (net.definition.proto.debug_info or any(layer.spec.type in _NEED_PYTHON for layer in layers))
+    safe = all(layer.can_replay() or (vouched and not layer.built_in) for layer in layers)
+    return safe and not net.definition.proto.debug_info
 
 
 @dataclass

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from caffe_compat.backends.devices import without_tf32
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.inference.engine.devices import without_tf32
 from caffe_compat.net import Net, laid_out
 from caffe_compat.schema.messages import Message
 from caffe_compat.training.nets import FedNet, matching

@@ -6,16 +6,15 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from caffe_compat.converters.fitting import parameters_of, weighted_layers
+from caffe_compat.converters.weights.fitting import parameters_of, weighted_layers
 from caffe_compat.data.loader import Feed
 from caffe_compat.data.locations import data_settings, locate, move_data
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
-from caffe_compat.layers.base import show_shape
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import Definition, define, read_definition
 from caffe_compat.schema.messages import Message, copied, describe, pb
+from caffe_compat.schema.shapes import show_shape
 from caffe_compat.schema.state import active_layers
-from caffe_compat.training.cpu_convolution import speed_up_convolutions
 from caffe_compat.training.settings import Settings, assign
 
 
@@ -172,7 +171,8 @@ def build(definition: Definition, feed: Feed) -> FedNet:
 def move(net: Net, device: torch.device) -> None:
     net.to(device)
     if device.type == "cpu":
-        speed_up_convolutions(net)
+        for step in net.steps:
+            step.layer.tune_for_cpu_training()
     for param in net.params if device.type == "cuda" else ():
         if param.tensor.ndim == 4:  # cuDNN's fast kernels would otherwise reorder them at every step
             param.tensor.data = param.tensor.data.contiguous(memory_format=torch.channels_last)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from caffe_compat.inference.engine.devices import thread_count, torch_device
+from caffe_compat.backends.devices import thread_count, torch_device
 from caffe_compat.schema.messages import Message
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
-from caffe_compat.converters.formats import read_weights, write_weights
+from caffe_compat.backends.out_of_memory import out_of_memory_explained
+from caffe_compat.converters.weights.formats import read_weights, write_weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, refuse_overwriting
-from caffe_compat.inference.out_of_memory import out_of_memory_explained
 from caffe_compat.schema.messages import copied
 from caffe_compat.training import nets
 from caffe_compat.training.checks import require_data, require_live_weights, require_loss

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from caffe_compat.converters.caffemodel import MAX_FILE_BYTES, decode_blob, encode_blob
-from caffe_compat.converters.stored import Blob
+from caffe_compat.converters.weights.caffemodel import MAX_FILE_BYTES, decode_blob, encode_blob
+from caffe_compat.converters.weights.stored import Blob
 from caffe_compat.errors import CaffeCompatError, import_extra, located
 from caffe_compat.files import PathLike, atomic_path, explained, read_bytes, write_bytes
 from caffe_compat.schema.messages import Message, pb

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from caffe_compat.converters.fitting import apply_weights, weights_of
-from caffe_compat.converters.formats import read_weights, write_weights
-from caffe_compat.converters.stored import Blob, Weights
+from caffe_compat.converters.weights.fitting import apply_weights, weights_of
+from caffe_compat.converters.weights.formats import read_weights, write_weights
+from caffe_compat.converters.weights.stored import Blob, Weights
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike

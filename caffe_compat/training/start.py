@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from caffe_compat.converters.fitting import apply_weights, weighted_layers
-from caffe_compat.converters.formats import read_weights
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.fitting import apply_weights, weighted_layers
+from caffe_compat.converters.weights.formats import read_weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.locations import locate
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from caffe_compat.converters.fitting import weighted_layers
-from caffe_compat.converters.stored import Blob
+from caffe_compat.converters.weights.fitting import weighted_layers
+from caffe_compat.converters.weights.stored import Blob
 from caffe_compat.layers.base import Layer
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import pb

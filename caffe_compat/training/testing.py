@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from caffe_compat.errors import located
-from caffe_compat.layers.base import Shape
 from caffe_compat.layers.index_guard import DeferredChecks
 from caffe_compat.net import laid_out
+from caffe_compat.schema.shapes import Shape
 from caffe_compat.training.iteration import arithmetic, lower_precision
 from caffe_compat.training.nets import FedNet
 from caffe_compat.training.progress import with_progress

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from caffe_compat.converters.formats import read_weights, write_weights
+from caffe_compat.converters.weights.formats import read_weights, write_weights
 from caffe_compat.errors import import_extra
 from caffe_compat.prototxt.edges.drawings import write_drawings
 

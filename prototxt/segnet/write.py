@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from caffe_compat.converters.trunk_names import VGG16_CONVOLUTIONS
+from caffe_compat.converters.weights.trunk_names import VGG16_CONVOLUTIONS
 from caffe_compat.prototxt import blocks
 from caffe_compat.prototxt.draft import Draft, message_text
 from caffe_compat.schema.messages import pb

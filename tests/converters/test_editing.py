@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import caffe_compat
-from caffe_compat.converters.formats import read_weights, write_weights
+from caffe_compat.converters.weights.formats import read_weights, write_weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.media.images import read_image
 from caffe_compat.schema.messages import pb

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 import caffe_compat
-from caffe_compat.converters.formats import read_weights, write_weights
+from caffe_compat.converters.weights.formats import read_weights, write_weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.prototxt import blocks
 from caffe_compat.prototxt.draft import Draft

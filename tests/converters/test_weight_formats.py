@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import caffe_compat
-from caffe_compat.converters.caffemodel import read_binaryproto
-from caffe_compat.converters.fitting import weights_of
-from caffe_compat.converters.formats import read_weights, write_weights
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.caffemodel import read_binaryproto
+from caffe_compat.converters.weights.fitting import weights_of
+from caffe_compat.converters.weights.formats import read_weights, write_weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.schema.messages import pb
 

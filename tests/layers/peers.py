@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from caffe_compat.converters.caffemodel import write_caffemodel
-from caffe_compat.converters.fitting import weights_of
+from caffe_compat.converters.weights.caffemodel import write_caffemodel
+from caffe_compat.converters.weights.fitting import weights_of
 
 
 def write_job(folder, text, net, inputs, top_diffs, backward=False):

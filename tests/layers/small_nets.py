@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from caffe_compat.converters.onnx_export import export_onnx
+from caffe_compat.converters.onnx.export import export_onnx
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import define
 from caffe_compat.schema.messages import pb

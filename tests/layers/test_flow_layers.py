@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from caffe_compat import CaffeCompatError
-from caffe_compat.converters.caffemodel import encode_blob
-from caffe_compat.converters.fitting import apply_weights
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.caffemodel import encode_blob
+from caffe_compat.converters.weights.fitting import apply_weights
+from caffe_compat.converters.weights.stored import Weights
 from tests.layers import flow_references as loops
 from tests.layers.small_nets import build, layer, noise, run
 

@@ -6,8 +6,8 @@ import torch
 
 import caffe_compat
 from caffe_compat import CaffeCompatError
-from caffe_compat.converters.caffemodel import encode_blob, write_caffemodel
-from caffe_compat.converters.fitting import weights_of
+from caffe_compat.converters.weights.caffemodel import encode_blob, write_caffemodel
+from caffe_compat.converters.weights.fitting import weights_of
 from caffe_compat.layers.modules import as_layer
 from caffe_compat.layers.registry import LAYER_TYPES
 from caffe_compat.schema.definition import define
@@ -32,7 +32,7 @@ def test_v1_weights_give_the_recorded_results():
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("hed/crop", "hed/fcn", "hed/five"))])
 def test_crop_offsets_are_the_hed_forks(name):
     case = Case(name)
-    offsets = [list(step.layer.offsets.values()) for step in case.net.steps if step.layer.spec.type == "AutoCrop"]
+    offsets = [list(step.layer.op.offsets) for step in case.net.steps if step.layer.spec.type == "AutoCrop"]
     assert offsets == case.recorded["meta/crop_offsets"].tolist()
 
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import caffe_compat
 from caffe_compat import CaffeCompatError, register_layer
-from caffe_compat.converters.caffemodel import write_caffemodel
-from caffe_compat.converters.fitting import weights_of
+from caffe_compat.converters.weights.caffemodel import write_caffemodel
+from caffe_compat.converters.weights.fitting import weights_of
 from caffe_compat.layers import registry
 from tests.layers.small_nets import Exported, build, inputs_text, layer, noise, run
 

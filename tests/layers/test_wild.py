@@ -10,7 +10,7 @@ import torch
 
 import caffe_compat
 from caffe_compat import CaffeCompatError
-from caffe_compat.converters.onnx_export import export_onnx
+from caffe_compat.converters.onnx.export import export_onnx
 from caffe_compat.media.images import read_image, resize
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import read_definition

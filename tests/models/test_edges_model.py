@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import caffe_compat
-from caffe_compat.converters.formats import read_weights
+from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.models import WEIGHTS
 from caffe_compat.prototxt.edges.drawings import write_drawings
 

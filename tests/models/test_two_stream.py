@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import caffe_compat
-from caffe_compat.converters.formats import read_weights
+from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
 from caffe_compat.models import PROTOTXT
 from caffe_compat.net import Net
@@ -91,8 +91,8 @@ def test_the_spatial_stream_is_hed(shared):
 def test_at_full_width_the_loss_falls_and_the_export_matches(tmp_path, scenes, name, stages):
     import onnxruntime
 
-    from caffe_compat.converters.fitting import apply_weights
-    from caffe_compat.converters.onnx_export import export_onnx
+    from caffe_compat.converters.onnx.export import export_onnx
+    from caffe_compat.converters.weights.fitting import apply_weights
 
     (tmp_path / "one.txt").write_text(
         "image next_image flow object_boundaries\n"

@@ -11,16 +11,18 @@ PACKAGE = Path(__file__).parents[2] / "caffe_compat"
 # A part may import from its own row and the rows above it, but never in a circle.
 ORDER = [
     ["errors", "files", "jit", "opencv", "terminal", "threads"],
-    ["schema"],
+    ["disk_cache", "schema"],
     ["media", "models"],
-    ["evaluation", "forest"],
-    ["layers"],
+    ["evaluation", "forest", "graph"],
+    ["calibration", "layers"],
     ["net"],
-    ["rewrites"],
+    ["lowering", "plugins"],
     ["converters"],
-    ["data"],
+    ["loading"],
+    ["backends", "data", "exporting", "summary"],
     ["training", "inference"],
-    ["pycaffe", "studies"],
+    ["pycaffe", "dnn"],
+    ["studies"],
     ["prototxt", "weights", "cli", "__init__", "__main__"],
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
@@ -58,7 +60,7 @@ def modules_after(statement):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
 
 
-@pytest.mark.parametrize("part", ["schema", "media", "evaluation"])
+@pytest.mark.parametrize("part", ["schema", "media", "evaluation", "graph"])
 def test_part_starts_without_torch(part):
     names = [f"caffe_compat.{part}.{source.stem}" for source in (PACKAGE / part).glob("[a-z]*.py")]
     assert "torch" not in modules_after(f"import {', '.join(names)}")

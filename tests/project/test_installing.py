@@ -54,6 +54,12 @@ def test_a_missing_opencv_is_named_with_its_cure(monkeypatch):
         from caffe_compat import Detector  # noqa: F401
 
 
+def test_a_command_without_opencv_prints_one_line(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    done = cli("detect", ROOT / "caffe_compat/sample.jpg", "-o", tmp_path)
+    assert done.status == 1 and re.fullmatch(r"error: OpenCV .* pip install '\.\[opencv\]'\n", done.err)
+
+
 def test_a_missing_onnx_runtime_is_cured_without_touching_opencv(cli, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert cli("export", "-o", tmp_path / "edges.onnx").err.endswith("pip install '.[onnxruntime]'\n")

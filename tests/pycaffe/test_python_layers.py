@@ -8,9 +8,9 @@ import torch
 
 import caffe_compat
 import caffe_compat.pycaffe as caffe
-from caffe_compat.converters.plugins import as_caffe
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.python import PLUGIN_MODULES
+from caffe_compat.plugins import as_caffe
 
 LAYERS = (Path(__file__).parent / "parity/my_layers.py").read_text()
 NET = """

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import caffe_compat
-from caffe_compat.converters.formats import read_weights
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.formats import read_weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.segmenter import Segmenter
 from caffe_compat.models import ModelSource

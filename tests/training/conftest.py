@@ -79,8 +79,8 @@ def classifier(project, tmp_path):
 @pytest.fixture
 def difference():
     """The largest difference between two sets of weights, each a file or a solver."""
-    from caffe_compat.converters.fitting import weights_of
-    from caffe_compat.converters.formats import read_weights
+    from caffe_compat.converters.weights.fitting import weights_of
+    from caffe_compat.converters.weights.formats import read_weights
 
     def largest(*pair):
         one, other = ((weights_of(each.net) if hasattr(each, "net") else read_weights(each)).blobs for each in pair)

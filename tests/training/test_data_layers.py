@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from caffe_compat import CaffeCompatError
-from caffe_compat.converters.caffemodel import encode_blob
+from caffe_compat.converters.weights.caffemodel import encode_blob
 from caffe_compat.data.loader import Feed
 from caffe_compat.schema.definition import read_definition
 from caffe_compat.schema.messages import pb

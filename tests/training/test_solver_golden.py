@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from caffe_compat.converters.fitting import weights_of
+from caffe_compat.converters.weights.fitting import weights_of
 from caffe_compat.training.settings import read_settings
 from caffe_compat.training.snapshots import read_state
 from caffe_compat.training.solver import Solver

@@ -9,7 +9,7 @@ import torch
 
 import caffe_compat.pycaffe as caffe
 from caffe_compat import CaffeCompatError
-from caffe_compat.inference.engine.devices import without_tf32
+from caffe_compat.backends.devices import without_tf32
 from caffe_compat.inference.raft import Raft
 from caffe_compat.layers.convolution import Convolution
 from caffe_compat.training.graphs import Replayer
@@ -112,7 +112,9 @@ def fail_on_gpu():
 @pytest.mark.parametrize("allocate", [fail_on_gpu, lambda: torch.empty(1 << 60), lambda: np.empty(1 << 58)])
 def test_running_out_of_memory_in_a_layer_keeps_its_advice(project, cli, monkeypatch, allocate):
     forward = Convolution.forward
-    monkeypatch.setattr(Convolution, "forward", lambda layer, x: forward(layer, x) if x.is_meta else allocate())
+    monkeypatch.setattr(
+        Convolution, "forward", lambda layer, x: allocate() if torch.is_tensor(x) else forward(layer, x)
+    )
     for command in (
         "train -solver solver.prototxt",
         "test -model net.prototxt --random-weights",

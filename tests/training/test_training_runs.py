@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from caffe_compat import CaffeCompatError
-from caffe_compat.converters.formats import read_weights
+from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.training.run import Interrupted, train
 from caffe_compat.training.snapshots import read_state
 from caffe_compat.training.solver import Solver

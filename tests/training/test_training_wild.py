@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from scipy.io import loadmat
 
-from caffe_compat.converters.formats import read_weights, write_weights
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.formats import read_weights, write_weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.schema.messages import pb
 from caffe_compat.training.run import train
 from caffe_compat.training.settings import checked, read_settings

@@ -8,8 +8,8 @@ from scipy.linalg import qr
 from torch import Tensor
 from torch.nn import functional
 
-from caffe_compat.converters.stored import Weights
-from caffe_compat.converters.trunk_names import VGG16_CONVOLUTIONS
+from caffe_compat.converters.weights.stored import Weights
+from caffe_compat.converters.weights.trunk_names import VGG16_CONVOLUTIONS
 from caffe_compat.errors import CaffeCompatError
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from caffe_compat.converters.fitting import apply_weights
-from caffe_compat.converters.formats import read_weights, write_weights
-from caffe_compat.converters.stored import Weights
+from caffe_compat.converters.weights.fitting import apply_weights
+from caffe_compat.converters.weights.formats import read_weights, write_weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.scenes import Scene
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.evaluation import score_labels

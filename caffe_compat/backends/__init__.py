@@ -1,0 +1,1 @@
+"""What runs a graph: torch, ONNX Runtime and our own kernels; choosing among them; tiling; the cache."""

@@ -1,0 +1,76 @@
+"""The matrix product at the heart of both kinds of convolution, and what follows it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffe_compat.backends.native.compiling import Target
+from caffe_compat.backends.native.memory import Floats
+from caffe_compat.backends.native.simd import Code, Pointer, Value
+
+
+@dataclass(frozen=True)
+class Block:
+    """The sums that stay in registers: for `rows` pixels or tiles, `vectors` vectors of output channels."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    # Whether the channels end within a vector, so that loads and stores need masks.
+    ragged: bool
+
+    @classmethod
+    def for_channels(cls, outputs: int, target: Target, inputs: int = 0) -> "Block":
+        needed, widest = -(-outputs // target.lanes), target.registers // 8
+        vectors = next(count for count in range(widest, 0, -1) if needed % count == 0)
+        return cls(
+            6 if vectors == widest else 8, vectors, target.lanes, bool(outputs % target.lanes or inputs % target.lanes)
+        )
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def mask(self, remaining: Value) -> Value | None:
+        return remaining if self.ragged else None
+
+    def padded(self, values: Floats) -> Floats:
+        """An array with one entry for each output channel, as (blocks, width, ...)."""
+        if missing := -len(values) % self.width:
+            values = np.concatenate([values, np.zeros((missing, *values.shape[1:]), np.float32)])
+        return values.reshape(-1, self.width, *values.shape[1:])
+
+
+def accumulate(
+    code: Code, block: Block, sums: list[Value], rows: list[Pointer], weights: Pointer, pairs: bool = False
+) -> list[Value]:
+    """One step of the product: the word at each row times `block.width` weights. With `pairs`, words are two int16."""
+    vectors = [code.load(weights + index * block.lanes) for index in range(block.vectors)]
+    factors = [(word, vector) for word in map(code.broadcast, rows) for vector in vectors]
+    if pairs:
+        return [code.add_pair_products(total, a, b) for total, (a, b) in zip(sums, factors, strict=True)]
+    return [total + a * b for total, (a, b) in zip(sums, factors, strict=True)]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a Conv does with its sums."""
+
+    adds: bool
+    rectifies: bool
+
+    def store(self, code: Code, y: Value, target: Pointer, addend: Pointer, count: Value | None) -> None:
+        y = y + code.load(addend, count) if self.adds else y
+        code.store(target, y.at_least(0) if self.rectifies else y, count)
+
+
+def part_count(total: int, most: int, block: Block, threads: int) -> int:
+    """Into how many parts of about `most` to cut `total` rows, so that every thread gets as many."""
+    return min(-(-total // (most * threads)) * threads, -(-total // block.rows))
+
+
+def part_bounds(part: Value, parts: Value, total: Value, block: Block) -> tuple[Value, Value]:
+    """A part's first row and its number of rows. Parts are whole blocks, and differ by one block at most."""
+    groups = (total + (block.rows - 1)) // block.rows
+    first, following = (groups * index // parts * block.rows for index in (part, part + 1))
+    return first, following.at_most(total) - first

@@ -1,0 +1,139 @@
+"""The threads that share a kernel's tasks.
+
+A layer can take well under a millisecond, and waking a Python thread takes a tenth of that. So workers wait for the
+next layer in machine code, and go back to sleep only when none comes.
+"""
+
+import ctypes
+import logging
+import mmap
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from caffe_compat.backends.native.compiling import KERNEL, Kernel, Target, compiled
+from caffe_compat.backends.native.memory import aligned
+from caffe_compat.backends.native.simd import INT, Array, Code, Number, Value
+
+logger = logging.getLogger(__name__)
+
+SCRATCH_WORDS = 2 << 20
+# The slots of the shared state. Each counter has a cache line of its own, and there is a cursor for every thread.
+_SLOTS_IN_LINE = 8
+_UNCLAIMED, _FINISHED, _KERNEL, _ARGUMENTS, _TASKS, _CURSORS = 0, 8, 16, 17, 18, 24
+_LOOKS_BEFORE_SLEEP = 2000
+_CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+class ThreadPool:
+    """Hold `lock` while calling `run`."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self.threads, self.lock = target, threads, threading.RLock()
+        self._lead, self._serve = (_CALL(compiled(_work, target, leads).address) for leads in (True, False))
+        self._state = aligned((2 * (_CURSORS + threads * _SLOTS_IN_LINE),)).view(np.int64)
+        self._own_arguments = (ctypes.c_int64 * 2)(self._state.ctypes.data, threads)
+        # Most kernels use little of this, and only what is used takes memory.
+        self._scratch = [
+            np.frombuffer(mmap.mmap(-1, SCRATCH_WORDS * 4, mmap.MAP_PRIVATE), np.float32) for _ in range(threads)
+        ]
+        self._addresses = [each.ctypes.data for each in self._scratch]
+        self._executor = ThreadPoolExecutor(max(threads - 1, 1), "caffe-compat")
+        self._workers: dict[int, Future[None]] = {}
+        self._posted = 0
+
+    def run(self, kernel: Kernel, tasks: int, job: tuple[Any, ...]) -> None:
+        """Every task has finished on return. The calling thread works too, and needs no worker to turn up."""
+        numbers = (ctypes.c_int64 * len(job))(
+            *[each.ctypes.data if isinstance(each, np.ndarray) else each for each in job]
+        )
+        self._state[_KERNEL : _TASKS + 1] = kernel.address, ctypes.addressof(numbers), tasks
+        self._posted += 1
+        for index in range(1, min(self.threads, tasks)):
+            if index not in self._workers or self._workers[index].done():
+                try:
+                    self._workers[index] = self._executor.submit(self._run_worker, index)
+                except RuntimeError as error:  # no more threads can start, or Python is shutting down
+                    logger.debug("Going on with fewer threads: %s", error)
+        self._lead(self._own_arguments, 0, self._addresses[0])
+
+    def _run_worker(self, index: int) -> None:
+        seen = None
+        while seen != self._posted:  # a kernel may have been posted while this thread was on its way out
+            seen = self._posted
+            self._serve(self._own_arguments, index, self._addresses[index])
+
+
+@cache
+def shared_pool(target: Target, threads: int) -> ThreadPool:
+    return ThreadPool(target, threads)
+
+
+os.register_at_fork(after_in_child=shared_pool.cache_clear)
+
+
+class _PoolArguments(NamedTuple):
+    state: Array
+    threads: Number
+
+
+def _work(code: Code, job: _PoolArguments, leads: bool) -> None:
+    """Claim tasks and run them. The caller returns when the job is done; a worker, after a spell with no task."""
+    builder = code.builder
+
+    def slot(index: Value | int) -> Any:
+        return builder.gep(builder.bitcast(job.state.raw, INT.as_pointer()), [(code.integer(0) + index).raw])
+
+    def read(index: int) -> Any:
+        return builder.load_atomic(slot(index), "acquire", 8)
+
+    # How often this thread has found nothing to do, and whose share of the tasks it looks at next.
+    idle, turn = builder.alloca(INT), builder.alloca(INT)
+    builder.store(INT(0), idle)
+    if leads:
+        with code.loop(job.threads) as thread:
+            builder.store(INT(0), slot(thread.index * _SLOTS_IN_LINE + _CURSORS))
+        builder.store_atomic(INT(0), slot(_FINISHED), "release", 8)
+        builder.store_atomic(read(_TASKS), slot(_UNCLAIMED), "release", 8)
+    look, claim, pick, work, wait, leave = (builder.append_basic_block() for _ in range(6))
+    builder.branch(look)
+
+    builder.position_at_end(look)
+    unclaimed = read(_UNCLAIMED)
+    builder.cbranch(builder.icmp_signed(">", unclaimed, INT(0)), claim, wait)
+
+    builder.position_at_end(claim)
+    builder.store(code.task.raw, turn)
+    swap = builder.cmpxchg(slot(_UNCLAIMED), unclaimed, builder.sub(unclaimed, INT(1)), "seq_cst")
+    builder.cbranch(builder.extract_value(swap, 1), pick, look)
+
+    # One task is now this thread's, so the job cannot end and the state is safe to read. It is the next in the
+    # thread's own share, whose inputs the thread's cache holds from the last layer, or else one of another's.
+    builder.position_at_end(pick)
+    owner, tasks = code.value(builder.load(turn)), code.value(read(_TASKS))
+    builder.store(((owner + 1) % job.threads).raw, turn)
+    taken = builder.atomic_rmw("add", slot(owner * _SLOTS_IN_LINE + _CURSORS), INT(1), "seq_cst")
+    number = owner * tasks // job.threads + code.value(taken)
+    builder.cbranch((number < (owner + 1) * tasks // job.threads).raw, work, pick)
+
+    builder.position_at_end(work)
+    arguments = builder.inttoptr(read(_ARGUMENTS), INT.as_pointer())
+    builder.call(builder.inttoptr(read(_KERNEL), KERNEL.as_pointer()), [arguments, number.raw, code.scratch.raw])
+    builder.atomic_rmw("add", slot(_FINISHED), INT(1), "seq_cst")
+    builder.store(INT(0), idle)
+    builder.branch(look)
+
+    builder.position_at_end(wait)
+    looks = builder.add(builder.load(idle), INT(1))
+    builder.store(looks, idle)
+    progress, goal = (read(_FINISHED), read(_TASKS)) if leads else (looks, INT(_LOOKS_BEFORE_SLEEP))
+    with builder.if_then(builder.icmp_signed("<", progress, goal)):
+        code.call("sched_yield", ir.IntType(32))
+        builder.branch(look)
+    builder.branch(leave)
+    builder.position_at_end(leave)

@@ -1,0 +1,127 @@
+"""Choosing among overlapping boxes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from caffe_compat.errors import CaffeCompatError
+from caffe_compat.graph.ops.base import TO_THE_END, Array, OnnxValue, OnnxWriter, Op
+from caffe_compat.schema.shapes import Shape, show_shape
+
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+@dataclass(frozen=True)
+class NonMaxSuppression(Op):
+    """From boxes (N, 1 or classes, P, 4) and scores (N, classes, P) to a table of (1, 1, R, 7).
+
+    Its rows are (image, class, score, left, top, right, bottom), by image, then class, then falling score. With no
+    detection at all, each image has a row of its number and -1s.
+    """
+
+    # Boxes with a higher score are candidates. One that overlaps a better one of its class by more is dropped.
+    threshold: float = _LOWEST
+    overlap: float = 0.5
+    # While the overlap is above 0.5, each box that stays multiplies it by this.
+    eta: float = 1.0
+    # The most candidates in a class, and the most rows for an image.
+    top_k: int | None = None
+    keep_top_k: int | None = None
+    background: int = -1
+
+    precision = "fp32"
+    discontinuous = True
+
+    @property
+    def sizes_vary(self) -> bool:
+        return True
+
+    @property
+    def mixes_samples(self) -> bool:
+        return True
+
+    def shapes(self, *inputs: Shape) -> list[Shape]:
+        boxes, scores = inputs
+        if boxes[::2] != scores[::2]:
+            raise CaffeCompatError(f"the boxes and the scores do not match: {show_shape(*inputs)}")
+        return [(1, 1, 1, 7)]
+
+    def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> OnnxValue:
+        if self.eta != 1:
+            raise CaffeCompatError("eta cannot be exported, as ONNX's NonMaxSuppression has one fixed threshold")
+        node, (boxes, scores) = onnx.node, inputs
+        images, classes = onnx.sizes(scores, 0, 1), onnx.shape(scores)[1]
+        assert classes
+        ceilings = np.where(np.arange(classes) == self.background, _LOWEST, -_LOWEST)
+        count = _at_most(onnx, onnx.sizes(scores, 2, 3), self.top_k)
+        best, order = node("TopK", node("Min", scores, ceilings[:, None]), count, outputs=2)
+        # From here on, each image and class is a list of its own.
+        sets = onnx.shape(boxes)[1]
+        order = node("Tile", node("Reshape", order, (0, sets, -1, 1)), (1, 1, 1, 4))
+        listed = node("Concat", (-1,), count, (4,), axis=0)
+        boxes = node("Reshape", node("GatherElements", boxes, order, axis=2), listed)
+        limits = ((TO_THE_END,), np.array([min(self.overlap, 1)]), np.array([self.threshold]))
+        picks = node("NonMaxSuppression", boxes, node("Reshape", best, node("Concat", (-1, 1), count, axis=0)), *limits)
+        places = node("Add", node("Mul", node("Gather", picks, 0, axis=1), count), node("Gather", picks, 2, axis=1))
+
+        def blank(like: OnnxValue) -> OnnxValue:
+            return node("Expand", np.array([_LOWEST]), node("Shape", like))
+
+        best = node("Reshape", best, (-1,))
+        kept = node("ScatterElements", blank(best), places, node("Gather", best, places))
+        if self.keep_top_k:
+            kept = node("Reshape", kept, node("Concat", images, (-1,), axis=0))
+            most = _at_most(onnx, node("Mul", count, (classes,)), self.keep_top_k)
+            values, winners = node("TopK", kept, most, outputs=2)
+            kept = node("Reshape", node("ScatterElements", blank(kept), winners, values, axis=1), (-1,))
+
+        def numbers(length: OnnxValue) -> OnnxValue:
+            return node("Reshape", node("Range", 0, node("Squeeze", length, (0,)), 1), (-1, 1))
+
+        lists = node("Div", numbers(node("Shape", best)), count)
+        labels = (onnx.cast(node(kind, lists, (classes,)), np.float32) for kind in ("Div", "Mod"))
+        rows = node("Concat", *labels, node("Reshape", best, (-1, 1)), node("Reshape", boxes, (-1, 4)), axis=1)
+        blanks = node("Add", node("Mul", onnx.cast(numbers(images), np.float32), np.eye(1, 7)), np.eye(1, 7) - 1)
+        chosen = onnx.cast(node("Greater", kept, _LOWEST), np.float32)
+        nothing = node("Expand", node("Sub", 1.0, onnx.reduce("Max", chosen, (0,))), images)
+        wanted = node("Reshape", node("NonZero", node("Concat", chosen, nothing, axis=0)), (-1,))
+        return node("Reshape", node("Gather", node("Concat", rows, blanks, axis=0), wanted), (1, 1, -1, 7))
+
+    def compute(self, xp: Any, boxes: Array, scores: Array) -> Array:
+        """For NumPy only, as the loop reads values."""
+        tables = [self._rows(image, *pair) for image, pair in enumerate(zip(boxes, scores, strict=True))]
+        rows = np.concatenate(tables)
+        if not len(rows):
+            rows = np.column_stack([np.arange(len(scores)), np.full((len(scores), 6), -1)])
+        return rows.astype(np.float32)[None, None]
+
+    def _rows(self, image: int, boxes: Array, scores: Array) -> Array:
+        rows, passed = [np.empty((0, 7))], scores > np.float32(self.threshold)
+        for label in np.flatnonzero(passed.any(1)):
+            if label != self.background:
+                own, found = boxes[label % len(boxes)], np.flatnonzero(passed[label])
+                found = found[np.argsort(-scores[label, found], kind="stable")[: self.top_k]]
+                kept = found[self._survivors(own[found])]
+                rows.append(np.column_stack([np.tile([image, label], (len(kept), 1)), scores[label, kept], own[kept]]))
+        table = np.concatenate(rows)
+        return table[np.sort(np.argsort(-table[:, 2], kind="stable")[: self.keep_top_k])]
+
+    def _survivors(self, boxes: Array) -> list[int]:
+        """Greedy suppression of boxes that come by falling score."""
+        areas = (boxes[:, 2:] - boxes[:, :2]).clip(0).prod(1)
+        kept, worst, limit = [], np.zeros_like(areas), np.float32(self.overlap)
+        for index, box in enumerate(boxes):
+            if worst[index] <= limit:
+                kept.append(index)
+                sides = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0)
+                common = sides[:, 0] * sides[:, 1]
+                worst = np.fmax(worst, common / np.maximum(areas + areas[index] - common, 1e-30))
+                limit = limit * np.float32(self.eta) if limit > 0.5 else limit
+                if len(kept) == self.keep_top_k:
+                    break
+        return kept
+
+
+def _at_most(onnx: OnnxWriter, count: OnnxValue, limit: int | None) -> OnnxValue:
+    return count if limit is None else onnx.node("Min", count, (limit,))

@@ -1,0 +1,1 @@
+"""Weight files in and out, and fitting them to a network."""
