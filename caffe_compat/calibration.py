@@ -16,6 +16,8 @@ from caffe_compat.schema.signature import Blobs, Signature
 Picture = NDArray[np.uint8]
 
 _SIZE = (128, 192)
+# `fast` must stay within 2% on any photo. The worst of many photos is about twice as far off as the samples are.
+_MOST_DEVIATION = 0.008
 
 
 class Samples(NamedTuple):
@@ -70,7 +72,7 @@ class Deviation:
     @property
     def tolerable(self) -> bool:
         """Whether `fast` precision may be used."""
-        return self.relative <= 0.1
+        return self.relative <= _MOST_DEVIATION
 
     def __str__(self) -> str:
         return f"{self.mean:.1e} on average and {self.largest:.1e} at most"
@@ -87,7 +89,8 @@ def _pictures() -> list[Picture]:
     cv2.putText(drawing, "Caffe 0123", (8, 40), cv2.FONT_HERSHEY_SIMPLEX, 0.8, (0, 0, 0), 2)
     top, left = (max((have - want) // 2, 0) for have, want in zip(photo.shape, _SIZE, strict=False))
     detail = photo[top : top + _SIZE[0], left : left + _SIZE[1]]
-    return [np.ascontiguousarray(each, np.uint8) for each in (whole, harsh, drawing, detail)]
+    dim = resize(photo.transpose(1, 0, 2).copy(), *_SIZE)[:, :, [1, 2, 0]] * 0.4 + 10
+    return [np.ascontiguousarray(each, np.uint8) for each in (whole, harsh, drawing, detail, dim)]
 
 
 def _with_next(frame: Picture) -> tuple[Picture, Picture]:

@@ -136,7 +136,20 @@ def test_fast_reports_its_error_and_does_not_depend_on_the_first_picture(tmp_pat
     error = np.abs(first(picture) - Detector(source, device="cpu")(picture))
     assert error.mean() < 0.02
     assert error.any() == (first.network.engine.numbers != "fp32")
-    assert first.network.engine.numbers == {"native": "int16", "onnxruntime": "int8"}.get(backend) or backend == "torch"
+    assert first.network.engine.numbers == "int16" or backend != "native"
+
+
+@pytest.mark.slow
+@BACKENDS
+@pytest.mark.parametrize("model", ["edges", "motion", "hed"])
+def test_fast_is_within_two_percent_on_other_photos(shared, backend, model, monkeypatch):
+    monkeypatch.setenv("CAFFE_COMPAT_BACKEND", backend)
+    weights = shared / "hed/hed_standin.caffemodel" if model == "hed" else None
+    exact, fast = (Detector(model, weights, device="cpu", precision=precision) for precision in ("exact", "fast"))
+    for path in sorted((shared / "data/BSDS500/data/images/val").glob("*.jpg"))[::10]:
+        frame = read_image(path)[:160, :200]
+        frames = (frame, np.vstack([np.roll(frame[:60], 3, 1), frame[60:]]))[: 1 + (model == "motion")]
+        assert np.linalg.norm(fast(*frames) - exact(*frames)) < 0.02 * np.linalg.norm(exact(*frames)), path.name
 
 
 @pytest.mark.parametrize("backend", [pytest.param("native", marks=needs_kernels), "onnxruntime"])
@@ -153,10 +166,10 @@ def test_fast_gives_way_to_exact_when_it_is_too_far_off(tmp_path, backend, caplo
 
 def test_deviation():
     truth = np.float32([3, 4, 0, 0])
-    near = Deviation.between([truth + np.float32([0, 0, 0.2, 0])], [truth])
-    assert (near.largest, near.mean, near.relative) == pytest.approx((0.2, 0.05, 0.04))
+    near = Deviation.between([truth + np.float32([0, 0, 0.02, 0])], [truth])
+    assert (near.largest, near.mean, near.relative) == pytest.approx((0.02, 0.005, 0.004))
     assert near.tolerable
-    assert not Deviation.between([truth, truth * 1.2], [truth, truth]).tolerable
+    assert not Deviation.between([truth, truth * 1.02], [truth, truth]).tolerable
     assert not Deviation.between([truth * np.nan], [truth]).tolerable
 
 

@@ -10,10 +10,10 @@ import torch
 
 import caffe_compat
 from caffe_compat import CaffeCompatError
-from caffe_compat.converters.onnx.export import export_onnx
 from caffe_compat.media.images import read_image, resize
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import read_definition
+from tests.converters.onnx.runtimes import assert_same_in_every_runtime
 from tests.layers.golden_cases import assert_close
 from tests.layers.peers import opencv_outputs
 from tests.layers.small_nets import Exported, layer, noises
@@ -103,7 +103,7 @@ def test_unsupported_layers_are_listed_together(wild):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("index", range(DEPLOY_FILES))
-def test_deploy_file_builds_runs_and_exports(wild, index, tmp_path):
+def test_deploy_file_builds_runs_and_exports(wild, peers_python, index, tmp_path):
     rows = listed(wild, "deploy")
     assert len(rows) == DEPLOY_FILES
     path, weights = wild / rows[index]["path"], rows[index]["pairs_with"]
@@ -116,9 +116,7 @@ def test_deploy_file_builds_runs_and_exports(wild, index, tmp_path):
         outputs = net(inputs)
     assert outputs
     assert all(blob.isfinite().all() for blob in outputs.values())
-    # The exporter runs the file in ONNX Runtime at two sizes, and raises unless it matches the network.
-    assert export_onnx(net, tmp_path / "net.onnx").checked
-    (tmp_path / "net.onnx").unlink()
+    assert_same_in_every_runtime(net, tmp_path, peers_python)
 
 
 @pytest.mark.slow
@@ -196,6 +194,5 @@ def test_flownet_matches_opencv_and_exports(wild, peers_python, name, tmp_path):
     assert ours.std() > 1e-3
     assert_close(ours, opencv_outputs(peers_python, tmp_path, text, net, given, [maker])[maker])
 
-    exported = Exported(net, tmp_path)
-    (tmp_path / "net.onnx").unlink()
-    exported.assert_like_torch({blob: x[:, :, :70, :101] for blob, x in frames.items()})
+    sizes = [{blob: x[:, :, :height, :width] for blob, x in frames.items()} for height, width in ((70, 101), (64, 50))]
+    assert_same_in_every_runtime(net, tmp_path, peers_python, sizes)

@@ -50,6 +50,12 @@ def own_layers(monkeypatch):
     monkeypatch.setattr("caffe_compat.layers.registry.LAYER_TYPES", dict(LAYER_TYPES))
 
 
+@pytest.fixture
+def lenient(monkeypatch):
+    """So that these small random networks are written in int8."""
+    monkeypatch.setattr("caffe_compat.calibration._MOST_DEVIATION", 0.1)
+
+
 def in_runtime(path, blobs):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return dict(zip((each.name for each in session.get_outputs()), session.run(None, blobs), strict=True))
@@ -127,6 +133,7 @@ def test_inputs_that_must_grow_together(path):
         ({"precision": "fast", "preprocess": True}, "int8", 2e-2),
     ],
 )
+@pytest.mark.usefixtures("lenient")
 def test_a_file_is_all_that_detection_needs(tmp_path, path, options, numbers, error):
     net, source = seeded(tmp_path, RESIDUAL)
     export_onnx(net, path, calibration=calibration(source), **options)
@@ -150,6 +157,7 @@ def test_preprocessing_ends_in_a_probability(path):
     np.testing.assert_allclose(Detector(path, device="cpu")(picture[0]), 1 / (1 + np.exp(-logits[0, 0])), atol=1e-5)
 
 
+@pytest.mark.usefixtures("lenient")
 def test_int8_weights_cannot_saturate_a_processor_without_vnni(tmp_path, path):
     net, source = seeded(tmp_path, SIDES)
     assert "int8 differs by" in str(export_onnx(net, path, precision="fast", calibration=calibration(source)))
