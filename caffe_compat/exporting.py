@@ -28,7 +28,7 @@ def kind_of_output(output: Path, onnx: Options, graphs: Options, weights: Option
         raise CaffeCompatError(f"{output}: the suffix picks the format: one of {listing(known, len(known))}")
     kind = "weights" if suffix in WEIGHT_SUFFIXES else suffix[1:]
     unsuited = {"onnx": [weights], "prototxt": [onnx, weights, weighted], "weights": [onnx, graphs]}[kind]
-    if useless := [f"--{name}" for group in unsuited for name, value in group.items() if value]:
+    if useless := ["--" + name.replace("_", "-") for group in unsuited for name, value in group.items() if value]:
         raise CaffeCompatError(f"{output}: {listing(useless)} cannot be applied to a {suffix} file")
     return kind
 

@@ -103,19 +103,31 @@ def refuse_overwriting(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) 
         raise CaffeCompatError(f"{existing[clash]}: this output would overwrite an input; choose another place")
 
 
-def refuse_replacing(outputs: Iterable[PathLike]) -> None:
-    """Stop if any output would replace a file that we did not write, or that has been changed since."""
+def refuse_replacing(outputs: Iterable[PathLike], overwrite: bool = False) -> None:
+    """Unless `overwrite`, stop if any output would replace a file that we did not write, or that has been changed."""
     found = ((path, path.stat()) for path in map(Path, outputs) if os.path.isfile(path))  # noqa: PTH113 (never raises)
     theirs = [
         path
         for path, status in found
         if status.st_size and status.st_mtime_ns != _stamped_time(status) and not _receipt(path, status).exists()
     ]
-    if theirs:
+    if theirs and not overwrite:
         raise CaffeCompatError(
             f"{listing(theirs, 3)}: would be overwritten, and is not known as an earlier output; "
-            "choose another place, or remove what is there"
+            "choose another place, or add --overwrite"
         )
+
+
+def is_folder_name(path: PathLike) -> bool:
+    """Whether `path` is a folder, or ends in a slash. A Path object has lost that slash."""
+    return os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(path)  # noqa: PTH112 (never raises)
+
+
+def output_file(name: PathLike) -> Path:
+    """The path of an output that can only be one file."""
+    if is_folder_name(name):
+        raise CaffeCompatError(f"{name}: this names a folder, but the output is one file")
+    return Path(name)
 
 
 def check_output_folder(path: PathLike) -> None:
@@ -128,9 +140,9 @@ def check_output_folder(path: PathLike) -> None:
             return
         if folder.exists():
             raise CaffeCompatError(f"{path}: this is a file, but the output must be a folder")
-    if _FILE_SUFFIX.fullmatch(folder.suffix) and not os.fspath(path).endswith(("/", os.sep)):
+    if _FILE_SUFFIX.fullmatch(folder.suffix) and not is_folder_name(path):
         raise CaffeCompatError(
-            f"{path}: cannot write a {folder.suffix} file here; if you mean a folder of that name, make it first"
+            f"{path}: cannot write a {folder.suffix} file here; if you mean a folder, end its name with a slash"
         )
 
 

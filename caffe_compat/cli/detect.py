@@ -9,8 +9,8 @@ from caffe_compat.cli import options
 
 
 def command(
-    inputs: frames.Inputs,
-    output: frames.Output,
+    *,
+    files: frames.JobOptions,
     model: options.Model = "edges",
     weights: options.Weights = None,
     format: Annotated[
@@ -21,28 +21,10 @@ def command(
     invert: Annotated[bool, typer.Option("--invert", help="Dark boundaries on white.")] = False,
     nms: Annotated[bool, typer.Option("--nms", help="Thin boundaries, by non-maximum suppression.")] = False,
     threshold: Annotated[float | None, typer.Option("--threshold", help="Binary maps, cut at this, 0 to 1.")] = None,
-    scales: Annotated[
-        list[str] | None, typer.Option("--scales", help="Average over these scales, such as 0.5,1,1.5.")
-    ] = None,
-    flow: frames.Flow = None,
-    flow_weights: frames.FlowWeights = None,
-    device: options.Device = None,
-    precision: options.Precision = "exact",
-    resume: frames.Resume = False,
-    fps: frames.Fps = None,
-    blob: frames.Blob = None,
-    channel: Annotated[int | None, typer.Option("--channel", help="One channel of a blob that has several.")] = None,
-    sigmoid: Annotated[bool, typer.Option("--sigmoid", help="The blob holds logits: apply a sigmoid.")] = False,
-    mean: frames.Mean = None,
-    input_scale: frames.InputScale = None,
-    channels: frames.Channels = None,
-    size: frames.Size = None,
-    dialect: options.Dialect = None,
-    stages: options.Stages = None,
-    level: options.Level = None,
-    plugins: options.Plugins = None,
-    partial: options.Partial = False,
-    random_weights: options.RandomWeights = False,
+    maps: frames.MapOptions,
+    cues: frames.FlowOptions,
+    network: frames.NetworkOptions,
+    loading: options.ModelOptions,
 ) -> None:
     """Find boundaries in pictures and video.
 
@@ -51,32 +33,8 @@ def command(
     """
     from caffe_compat.inference import commands
     from caffe_compat.inference.detector import Detector
-    from caffe_compat.inference.jobs import Job
-    from caffe_compat.models import ModelSource
 
-    job = Job(inputs, output, commands.MAP_SUFFIXES, format, fps, resume)
-    source = ModelSource.find(
-        model,
-        weights,
-        dialect,
-        level=level,
-        stages=stages,
-        plugins=plugins,
-        partial=partial,
-        random_weights=random_weights,
-    )
-    detector = Detector(
-        source,
-        device=device,
-        precision=precision,
-        scales=frames.numbers("--scales", ",".join(scales or ["1"])) or (),
-        nms=nms,
-        threshold=threshold,
-        blob=blob,
-        channel=channel,
-        sigmoid=sigmoid,
-        preprocessing=frames.preprocessing(mean, input_scale, channels, size),
-        flow=flow,
-        flow_weights=flow_weights,
-    )
+    job = files.job(commands.MAP_SUFFIXES, format)
+    source = loading.source(model, weights)
+    detector = Detector(source, nms=nms, threshold=threshold, **maps.keywords(), **network.keywords(), **vars(cues))
     commands.detect(job, detector, overlay, invert)

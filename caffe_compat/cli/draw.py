@@ -5,14 +5,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from caffe_compat.cli import graph_options as graph
 from caffe_compat.cli import options
 
 
 def command(
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .png, .svg, .pdf or Graphviz .dot file.", show_default=False)
-    ],
+    *,
+    output: Annotated[Path, options.file_option("--output", "-o", help="A .png, .svg, .pdf or Graphviz .dot file.")],
     model: options.Model = "edges",
     weights: options.Weights = None,
     direction: Annotated[
@@ -21,18 +19,15 @@ def command(
             "--direction", "--rankdir", case_sensitive=False, help="Top to bottom, left to right, or reversed."
         ),
     ] = "TB",
-    shapes: graph.Shapes = None,
-    phase: graph.Phase = "test",
-    dialect: options.Dialect = None,
-    stages: options.Stages = None,
-    level: options.Level = None,
-    plugins: options.Plugins = None,
+    shapes: options.Shapes = None,
+    phase: options.Phase = "test",
+    overwrite: options.Overwrite = False,
+    loading: options.NetOptions,
 ) -> None:
     """Draw a network's graph, with each layer's settings and shape."""
     from caffe_compat.files import refuse_replacing
-    from caffe_compat.models import ModelSource
     from caffe_compat.pycaffe.draw import draw_model
 
-    source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins)
-    refuse_replacing([output])
+    source = loading.source(model, weights)
+    refuse_replacing([output], overwrite)
     draw_model(source, output, phase, direction, shapes or ())

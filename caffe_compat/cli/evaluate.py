@@ -1,23 +1,96 @@
 """`caffe-compat evaluate`."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from caffe_compat.cli import frame_options as frames
 from caffe_compat.cli import options
+from caffe_compat.cli.groups import flat_parameters
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.files import refuse_replacing
 from caffe_compat.terminal import print_table
 
-_NEED_A_MODEL = (
-    *("weights", "split", "target", "scales", "flow", "flow_weights", "boundaries", "boundary_weights", "device"),
-    *("precision", "blob", "channel", "sigmoid", "mean", "input_scale", "channels", "size", "dialect", "stages"),
-    *("level", "plugins", "partial", "random_weights"),
-)
+if TYPE_CHECKING:
+    from caffe_compat.evaluation.folders import Scores, Settings
+
+
+@dataclass
+class ScoreOptions:
+    """What the maps hold, and how they are scored."""
+
+    task: Annotated[
+        Literal["boundaries", "labels"] | None, typer.Option(help="What the maps hold. Default: told from them.")
+    ] = None
+    skip_missing: Annotated[bool, typer.Option("--skip-missing", help="Leave out truth with no prediction.")] = False
+    nms: Annotated[bool, typer.Option(help="Boundaries: suppress non-maxima first.")] = True
+    thin: Annotated[bool, typer.Option(help="Boundaries: thin the map at each threshold.")] = True
+    thin_truth: Annotated[bool, typer.Option("--thin-truth", help="Boundaries: thin thick true lines.")] = False
+    thresholds: Annotated[int, typer.Option(help="Boundaries: how many thresholds.")] = 99
+    max_dist: Annotated[float, typer.Option(help="Boundaries: the tolerance, as a share of the diagonal.")] = 0.0075
+    invert: Annotated[bool, typer.Option("--invert", help="Boundaries: the maps are dark on white.")] = False
+    truth_kind: Annotated[
+        Literal["lines", "masks"] | None, typer.Option(help="What pictures of truth hold. Default: told from them.")
+    ] = None
+    classes: Annotated[
+        str | None, typer.Option(help="Labels: their number, or a file with a name a line. Higher labels are void.")
+    ] = None
+    band: Annotated[int, typer.Option(help="Labels: the band's pixels on each side of a true boundary.")] = 5
+    ignore: Annotated[list[int] | None, typer.Option(help="A void label of the truth; may be repeated.")] = None
+
+    def settings(self) -> "Settings":
+        from caffe_compat.evaluation import Protocol, Settings
+
+        protocol = Protocol(self.nms, self.thin, self.thresholds, self.max_dist, self.thin_truth)
+        classes = None if self.classes is None else _classes(self.classes)
+        return Settings(
+            self.task, protocol, self.truth_kind, self.invert, classes, self.ignore or (), self.band, self.skip_missing
+        )
+
+
+@dataclass(kw_only=True)
+class RunOptions:
+    """The options that go with --model."""
+
+    weights: Annotated[
+        list[Path] | None,
+        typer.Option("--weights", "-weights", help="One for each --model (- for its own), or several for one model."),
+    ] = None
+    split: Annotated[str | None, typer.Option(help="Such as val or clean+final. Default: test, val or all.")] = None
+    target: Annotated[
+        Literal["motion", "objects"] | None, typer.Option(help="Which boundaries. Default: those the model is for.")
+    ] = None
+    maps: frames.MapOptions
+    cues: frames.CueOptions
+    network: frames.NetworkOptions
+    loading: options.ModelOptions
+
+    def score(
+        self, runs: Iterable[tuple[str, Path | None]], places: list[Path], settings: "Settings"
+    ) -> list["Scores"]:
+        """`runs` are models with their weights."""
+        from caffe_compat.inference import scoring
+
+        true_flow = self.cues.flow == "true"
+        if len(places) > 2 or (len(places) == 2 and (self.split or self.target or true_flow)):
+            raise CaffeCompatError(
+                "--model takes a data set, or pictures and truth without --split, --target or true flow"
+            )
+        keywords = self.network.keywords() | vars(self.cues) | ({"flow": None} if true_flow else {})
+        sources = (self.loading.source(*run) for run in runs)
+        models = [scoring.open_model(source, settings, self.maps.keywords(), **keywords) for source in sources]
+        if len(places) == 2:
+            return [scoring.score_model_on_folders(model, places[0], places[1], settings) for model in models]
+        return scoring.score_models(
+            models, places[0], settings, split=self.split, target=self.target, true_flow=true_flow
+        )
 
 
 def command(
+    *,
     context: typer.Context,
     places: Annotated[
         list[Path],
@@ -31,130 +104,45 @@ def command(
         ),
     ] = None,
     plot: Annotated[
-        Path | None, typer.Option("--plot", help="Precision-recall curves or confusion: .png, .svg or .pdf.")
+        Path | None, options.file_option("--plot", help="Precision-recall curves or confusion: .png, .svg or .pdf.")
     ] = None,
     compare: Annotated[
         list[Path] | None, typer.Option("--compare", help="Also plot the eval_bdry_thr.txt in this folder.")
     ] = None,
-    task: Annotated[
-        Literal["boundaries", "labels"] | None, typer.Option(help="What the maps hold. Default: told from them.")
-    ] = None,
-    skip_missing: Annotated[bool, typer.Option("--skip-missing", help="Leave out truth with no prediction.")] = False,
-    nms: Annotated[bool, typer.Option(help="Boundaries: suppress non-maxima first.")] = True,
-    thin: Annotated[bool, typer.Option(help="Boundaries: thin the map at each threshold.")] = True,
-    thin_truth: Annotated[bool, typer.Option("--thin-truth", help="Boundaries: thin thick true lines.")] = False,
-    thresholds: Annotated[int, typer.Option(help="Boundaries: how many thresholds.")] = 99,
-    max_dist: Annotated[float, typer.Option(help="Boundaries: the tolerance, as a share of the diagonal.")] = 0.0075,
-    invert: Annotated[bool, typer.Option("--invert", help="Boundaries: the maps are dark on white.")] = False,
-    truth_kind: Annotated[
-        Literal["lines", "masks"] | None, typer.Option(help="What pictures of truth hold. Default: told from them.")
-    ] = None,
-    classes: Annotated[
-        str | None, typer.Option(help="Labels: their number, or a file with a name a line. Higher labels are void.")
-    ] = None,
-    band: Annotated[int, typer.Option(help="Labels: the band's pixels on each side of a true boundary.")] = 5,
-    ignore: Annotated[list[int] | None, typer.Option(help="A void label of the truth; may be repeated.")] = None,
+    overwrite: options.Overwrite = False,
+    scoring: ScoreOptions,
     models: Annotated[
         list[str] | None, typer.Option("--model", "-model", help="Run this model and score it; repeat to compare.")
     ] = None,
-    weights: Annotated[
-        list[Path] | None,
-        typer.Option("--weights", "-weights", help="One for each --model (- for its own), or several for one model."),
-    ] = None,
-    split: Annotated[str | None, typer.Option(help="Such as val or clean+final. Default: test, val or all.")] = None,
-    target: Annotated[
-        Literal["motion", "objects"] | None, typer.Option(help="Which boundaries. Default: those the model is for.")
-    ] = None,
-    scales: Annotated[
-        list[str] | None, typer.Option(help="Average the model over these scales, such as 0.5,1,1.5.")
-    ] = None,
-    flow: Annotated[str | None, typer.Option(help="As for detect, or `true` for the data set's own flow.")] = None,
-    flow_weights: frames.FlowWeights = None,
-    boundaries: Annotated[str | None, typer.Option(help="As for segment: the source of a boundary channel.")] = None,
-    boundary_weights: Annotated[Path | None, typer.Option(help="The weights of the --boundaries model.")] = None,
-    device: options.Device = None,
-    precision: options.Precision = "exact",
-    blob: frames.Blob = None,
-    channel: Annotated[int | None, typer.Option(help="The channel of the blob that holds boundaries.")] = None,
-    sigmoid: Annotated[bool, typer.Option("--sigmoid", help="The blob holds logits.")] = False,
-    mean: frames.Mean = None,
-    input_scale: frames.InputScale = None,
-    channels: frames.Channels = None,
-    size: frames.Size = None,
-    dialect: options.Dialect = None,
-    stages: options.Stages = None,
-    level: options.Level = None,
-    plugins: options.Plugins = None,
-    partial: options.Partial = False,
-    random_weights: options.RandomWeights = False,
+    run: RunOptions,
 ) -> None:
     """Score boundary maps or label maps.
 
     Each PRED is one method's folder. TRUTH holds BSDS or VSB100 .mat files, drawn boundaries, masks, label maps or
-    flow. With --model, the maps are made from a data set's pictures.
+    flow. With --model, the maps are made from a data set's pictures, and `--flow true` takes the set's own flow.
     """
-    from caffe_compat.evaluation import Protocol, Settings, evaluate, reports
+    from caffe_compat.evaluation import evaluate, reports
     from caffe_compat.evaluation.destination import Destination
     from caffe_compat.evaluation.methods import method_names, named_models, require_one_task
 
-    class_list = None if classes is None else _classes(classes)
-    protocol = Protocol(nms, thin, thresholds, max_dist, thin_truth)
-    settings = Settings(task, protocol, truth_kind, invert, class_list, ignore or (), band, skip_missing)
-    destination = Destination(plot, output, compare or (), places)
-    if not models:
+    settings = scoring.settings()
+    if models:
+        runs = named_models(models, run.weights or ())
+    else:
+        need_a_model = {each.name for each in flat_parameters(RunOptions)}
         for option in context.command.params:
-            if option.name in _NEED_A_MODEL and context.params[option.name] not in (option.default, (), []):
+            if option.name in need_a_model and context.params[option.name] not in (option.default, (), []):
                 raise CaffeCompatError(f"{option.opts[0]} goes with --model")
         if len(places) < 2:
             raise CaffeCompatError("give the predictions and then the truth, or a data set and --model")
-        methods = zip(method_names(places[:-1]), places[:-1], strict=True)
-        results = {name: evaluate(place, places[-1], settings) for name, place in methods}
+    names = list(runs) if models else method_names(places[:-1])
+    destination = Destination(plot, output, compare or (), places)
+    refuse_replacing(destination.files(names), overwrite)
+    if models:
+        scores = run.score(runs.values(), places, settings)
     else:
-        from caffe_compat.inference import scoring
-        from caffe_compat.models import ModelSource
-
-        if len(places) > 2 or (len(places) == 2 and (split or target or flow == "true")):
-            raise CaffeCompatError(
-                "--model takes a data set, or pictures and truth without --split, --target or true flow"
-            )
-        opened = {}
-        for name, (model, weights_file) in named_models(models, weights or ()).items():
-            source = ModelSource.find(
-                model,
-                weights_file,
-                dialect,
-                level=level,
-                stages=stages,
-                plugins=plugins,
-                partial=partial,
-                random_weights=random_weights,
-            )
-            opened[name] = scoring.open_model(
-                source,
-                settings,
-                {
-                    "scales": frames.numbers("--scales", ",".join(scales) if scales else None),
-                    "channel": channel,
-                    "sigmoid": sigmoid,
-                },
-                device=device,
-                precision=precision,
-                blob=blob,
-                preprocessing=frames.preprocessing(mean, input_scale, channels, size),
-                flow=None if flow == "true" else flow,
-                flow_weights=flow_weights,
-                boundaries=boundaries,
-                boundary_weights=boundary_weights,
-            )
-        compared = list(opened.values())
-        if len(places) == 2:
-            scores = [scoring.score_model_on_folders(each, places[0], places[1], settings) for each in compared]
-        else:
-            scores = scoring.score_models(
-                compared, places[0], settings, split=split, target=target, true_flow=flow == "true"
-            )
-        results = dict(zip(opened, scores, strict=True))
-
+        scores = [evaluate(place, places[-1], settings) for place in places[:-1]]
+    results = dict(zip(names, scores, strict=True))
     require_one_task(results.values())
     if as_json:
         print(reports.as_json(results))

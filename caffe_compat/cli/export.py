@@ -6,17 +6,14 @@ from typing import Annotated, Literal
 import typer
 
 from caffe_compat.cli import frame_options as frames
-from caffe_compat.cli import graph_options as graph
 from caffe_compat.cli import options
 from caffe_compat.terminal import plain
 
 
 def command(
+    *,
     output: Annotated[
-        Path,
-        typer.Option(
-            "--output", "-o", help=".onnx, .prototxt, .caffemodel, .h5, .safetensors or .pt", show_default=False
-        ),
+        Path, options.file_option("--output", "-o", help=".onnx, .prototxt, .caffemodel, .h5, .safetensors or .pt")
     ],
     model: Annotated[
         str | None,
@@ -25,7 +22,7 @@ def command(
         ),
     ] = None,
     weights: options.Weights = None,
-    shapes: graph.Shapes = None,
+    shapes: options.Shapes = None,
     blobs: Annotated[
         list[str] | None, typer.Option("--blob", help="An output of the ONNX file or prototxt. May be repeated.")
     ] = None,
@@ -35,9 +32,7 @@ def command(
     preprocess: Annotated[
         bool, typer.Option("--preprocess", help="Build the preprocessing in: uint8 RGB in, probabilities out.")
     ] = False,
-    mean: frames.Mean = None,
-    input_scale: frames.InputScale = None,
-    channels: frames.Channels = None,
+    colours: frames.ColourOptions,
     layout: Annotated[
         Literal["caffe", "torchvision", "pytorch-hed"],
         typer.Option("--layout", help="Whose names the keys of a .safetensors or .pt file have."),
@@ -49,13 +44,8 @@ def command(
         Path | None,
         typer.Option("--widen-from", help="As --widen, with the added channels' filters from these weights."),
     ] = None,
-    partial: options.Partial = False,
-    random_weights: options.RandomWeights = False,
-    phase: graph.Phase = "test",
-    dialect: options.Dialect = None,
-    stages: options.Stages = None,
-    level: options.Level = None,
-    plugins: options.Plugins = None,
+    phase: options.Phase = "test",
+    loading: options.ModelOptions,
 ) -> None:
     """Write a network or its weights in the format that the suffix of OUTPUT names.
 
@@ -63,30 +53,20 @@ def command(
     BVLC text. After an edit, --partial carries over the weights that still fit and fills the rest.
     """
     from caffe_compat import exporting
-    from caffe_compat.models import ModelSource
 
     kind = exporting.kind_of_output(
         output,
         onnx={"opset": opset is not None, "dtype": dtype != "fp32", "precision": precision != "exact"}
-        | {"preprocess": preprocess, "mean": mean, "input-scale": input_scale, "channels": channels},
+        | {"preprocess": preprocess, **vars(colours)},
         graphs={"blob": blobs},
         weights={"layout": layout != "caffe"},
-        weighted={"widen": widen, "widen-from": widen_from, "random-weights": random_weights},
+        weighted={"widen": widen, "widen_from": widen_from, "random_weights": loading.random_weights},
     )
     if kind == "weights" and weights and not model:
-        edits = (shapes, widen, widen_from, partial, random_weights, phase != "test", dialect, stages, level, plugins)
+        edits = (shapes, widen, widen_from, phase != "test", *vars(loading).values())
         print(plain(exporting.convert_weights(weights, output, layout, needs_model=any(edits))))
         return
-    source = ModelSource.find(
-        model or "edges",
-        weights,
-        dialect,
-        level=level,
-        stages=stages,
-        plugins=plugins,
-        partial=partial,
-        random_weights=random_weights,
-    )
+    source = loading.source(model or "edges", weights)
     if kind == "prototxt":
         print(plain(exporting.export_prototxt(source, output, phase, shapes or (), blobs or ())))
         return
@@ -99,7 +79,7 @@ def command(
     from caffe_compat.converters.weights.adapting import model_info
     from caffe_compat.inference.network import calibration
 
-    overrides, info = frames.preprocessing(mean, input_scale, channels, None), model_info(net)
+    overrides, info = colours.preprocessing(), model_info(net)
     overrides.apply(info)
     report = export_onnx(
         net,

@@ -9,8 +9,8 @@ from caffe_compat.cli import options
 
 
 def command(
-    inputs: frames.Inputs,
-    output: frames.Output,
+    *,
+    files: frames.JobOptions,
     model: Annotated[
         str,
         typer.Option(
@@ -31,14 +31,7 @@ def command(
     overlay: frames.Overlay = False,
     device: options.Device = None,
     precision: options.Precision = "exact",
-    resume: frames.Resume = False,
-    fps: frames.Fps = None,
-    dialect: options.Dialect = None,
-    stages: options.Stages = None,
-    level: options.Level = None,
-    plugins: options.Plugins = None,
-    partial: options.Partial = False,
-    random_weights: options.RandomWeights = False,
+    loading: options.ModelOptions,
 ) -> None:
     """Estimate optical flow from each frame to the next.
 
@@ -46,19 +39,7 @@ def command(
     """
     from caffe_compat.inference import commands
     from caffe_compat.inference.flow_estimators import open_flow
-    from caffe_compat.inference.jobs import Job
 
-    job = Job(inputs, output, commands.FLOW_SUFFIXES, format or ("png" if kitti else None), fps, resume)
-    estimate = open_flow(
-        model,
-        weights,
-        device,
-        precision,
-        dialect=dialect,
-        level=level,
-        stages=stages,
-        plugins=plugins,
-        partial=partial,
-        random_weights=random_weights,
-    )
+    job = files.job(commands.FLOW_SUFFIXES, format or ("png" if kitti else None))
+    estimate = open_flow(model, weights, device, precision, **vars(loading))
     commands.flow(job, estimate, kitti, max_flow, overlay)

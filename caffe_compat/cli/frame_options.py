@@ -1,43 +1,119 @@
-"""Options that `detect`, `segment` and `flow` share, and the parsing of their values."""
+"""Options of the commands that run a model on pictures and video, and the parsing of their values."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from caffe_compat.cli import options
 from caffe_compat.errors import CaffeCompatError
 
 if TYPE_CHECKING:
+    from caffe_compat.inference.jobs import Job
     from caffe_compat.inference.preprocessing import Preprocessing
 
 Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT...", help="Pictures, folders, quoted globs or videos.", show_default=False)
 ]
-Output = Annotated[
-    Path, typer.Option("--output", "-o", help="A folder, or one file such as out.png or out.mp4.", show_default=False)
-]
-Blob = Annotated[str | None, typer.Option("--blob", help="Another blob than the model's default output.")]
 Overlay = Annotated[bool, typer.Option("--overlay", help="Paint the result on the picture.")]
-Fps = Annotated[float | None, typer.Option("--fps", help="The rate of a video made from pictures. Default: 25.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Skip outputs that are already there.")]
-Flow = Annotated[
-    str | None,
-    typer.Option("--flow", help="A method or network as for `flow --model`, or a folder with each frame's flow file."),
-]
-FlowWeights = Annotated[Path | None, typer.Option("--flow-weights", help="The weights of the --flow network.")]
-Mean = Annotated[
-    str | None, typer.Option("--mean", help="Subtracted from 0-255 values: one number or three, as B,G,R.")
-]
-InputScale = Annotated[
-    str | None, typer.Option("--input-scale", help="Multiplies after the mean: one number or three, such as 1/255.")
-]
-Channels = Annotated[
-    str | None, typer.Option("--channels", help="bgr, rgb or grey. --mean and --input-scale follow this order.")
-]
-Size = Annotated[
-    str | None, typer.Option("--size", metavar="WxH", help="Run the network at this size. Results keep the picture's.")
-]
+
+
+@dataclass
+class JobOptions:
+    """What is read, and where the results go."""
+
+    inputs: Inputs
+    # A Path would lose a final slash.
+    output: Annotated[
+        str,
+        typer.Option("--output", "-o", help="A folder, or one file such as out.png or out.mp4.", show_default=False),
+    ]
+    fps: Annotated[float | None, typer.Option(help="The rate of a video made from pictures. Default: 25.")] = None
+    resume: Annotated[bool, typer.Option("--resume", help="Skip outputs that are already there.")] = False
+    overwrite: options.Overwrite = False
+
+    def job(self, suffixes: Sequence[str], format: str | None) -> "Job":
+        from caffe_compat.inference.jobs import Job
+
+        return Job(suffixes=suffixes, format=format, **vars(self))
+
+
+@dataclass
+class ColourOptions:
+    """How a picture's values become the network's input."""
+
+    mean: Annotated[str | None, typer.Option(help="Subtracted from 0-255 values: one number or three, as B,G,R.")] = (
+        None
+    )
+    input_scale: Annotated[
+        str | None, typer.Option(help="Multiplies after the mean: one number or three, such as 1/255.")
+    ] = None
+    channels: Annotated[
+        str | None, typer.Option(help="bgr, rgb or grey. --mean and --input-scale follow this order.")
+    ] = None
+
+    def preprocessing(self, size: str | None = None) -> "Preprocessing":
+        from caffe_compat.inference.preprocessing import Preprocessing
+
+        sides = re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", size or "")
+        if size is not None and not sides:
+            raise CaffeCompatError(f"--size takes a width and a height, such as 480x360, not {size!r}")
+        mean, scale = numbers("--mean", self.mean), numbers("--input-scale", self.input_scale)
+        return Preprocessing(mean, scale, self.channels, (int(sides[2]), int(sides[1])) if sides else None)
+
+
+@dataclass
+class NetworkOptions:
+    """Where a network runs, what it is fed, and which blob is its result."""
+
+    colours: ColourOptions
+    size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Run the network at this size. Results keep the picture's.")
+    ] = None
+    blob: Annotated[str | None, typer.Option(help="Another blob than the model's default output.")] = None
+    device: options.Device = None
+    precision: options.Precision = "exact"
+
+    def keywords(self) -> dict[str, Any]:
+        """For a `FrameModel`."""
+        preprocessing = self.colours.preprocessing(self.size)
+        return {"device": self.device, "precision": self.precision, "blob": self.blob, "preprocessing": preprocessing}
+
+
+@dataclass
+class FlowOptions:
+    """Keywords of a `FrameModel`: the source of its flow."""
+
+    flow: Annotated[
+        str | None,
+        typer.Option(help="A method or network as for `flow --model`, or a folder with each frame's flow file."),
+    ] = None
+    flow_weights: Annotated[Path | None, typer.Option(help="The weights of the --flow network.")] = None
+
+
+@dataclass
+class CueOptions(FlowOptions):
+    """Keywords of a `FrameModel`: the sources of its flow and of its boundary channel."""
+
+    boundaries: Annotated[str | None, typer.Option(help="For a boundary channel: a model, or a folder of maps.")] = None
+    boundary_weights: Annotated[Path | None, typer.Option(help="The weights of the --boundaries model.")] = None
+
+
+@dataclass
+class MapOptions:
+    """How a blob becomes a boundary map."""
+
+    scales: Annotated[list[str] | None, typer.Option(help="Average over these scales, such as 0.5,1,1.5.")] = None
+    channel: Annotated[int | None, typer.Option(help="One channel of a blob that has several.")] = None
+    sigmoid: Annotated[bool, typer.Option("--sigmoid", help="The blob holds logits: apply a sigmoid.")] = False
+
+    def keywords(self) -> dict[str, Any]:
+        """For a `Detector`: only those that were given."""
+        values = vars(self) | {"scales": numbers("--scales", ",".join(self.scales) if self.scales else None)}
+        return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
 def numbers(option: str, text: str | None) -> tuple[float, ...] | None:
@@ -49,13 +125,3 @@ def numbers(option: str, text: str | None) -> tuple[float, ...] | None:
         return tuple(float(above) / float(below if bar else 1) for above, bar, below in parts)
     except (ValueError, ZeroDivisionError):
         raise CaffeCompatError(f"{option} takes numbers parted by commas, not {text!r}") from None
-
-
-def preprocessing(mean: str | None, scale: str | None, channels: str | None, size: str | None) -> "Preprocessing":
-    from caffe_compat.inference.preprocessing import Preprocessing
-
-    sides = re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", size or "")
-    if size is not None and not sides:
-        raise CaffeCompatError(f"--size takes a width and a height, such as 480x360, not {size!r}")
-    height_and_width = (int(sides[2]), int(sides[1])) if sides else None
-    return Preprocessing(numbers("--mean", mean), numbers("--input-scale", scale), channels, height_and_width)

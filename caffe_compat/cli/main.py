@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from caffe_compat.cli.groups import expand_groups
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.opencv import require_opencv
 from caffe_compat.terminal import plain
@@ -71,9 +72,8 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     )
     for name in names:
         module = import_module(f"caffe_compat.cli.{name}")
-        app.command(name, cls=_StrictCommand, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(
-            module.command
-        )
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        app.command(name, cls=_StrictCommand, context_settings=settings)(expand_groups(module.command))
     return app
 
 

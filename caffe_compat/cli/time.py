@@ -5,37 +5,30 @@ from typing import Annotated
 import typer
 
 from caffe_compat.cli import options
-from caffe_compat.cli.training_options import Changes, Data, Gpu, Iterations, device_of
+from caffe_compat.cli.training_options import FeedOptions, Iterations
 from caffe_compat.terminal import print_table
 
 
 def command(
+    *,
     model: options.Model,
     weights: options.Weights = None,
     iterations: Iterations = 50,
     phase: Annotated[str, typer.Option("--phase", "-phase", help="TRAIN or TEST.")] = "TRAIN",
-    data: Data = None,
-    changes: Changes = None,
-    device: options.Device = None,
-    gpu: Gpu = None,
+    feed: FeedOptions,
     precision: options.Precision = "exact",
-    stages: options.Stages = None,
-    level: options.Level = None,
-    dialect: options.Dialect = None,
-    plugins: options.Plugins = None,
-    partial: options.Partial = False,
+    loading: options.FitOptions,
 ) -> None:
     """Time each layer's forward and backward pass, as training runs them."""
     from caffe_compat.backends.out_of_memory import out_of_memory_explained
-    from caffe_compat.models import ModelSource
     from caffe_compat.training.alone import open_fed_net
     from caffe_compat.training.memory import keep_freed_memory
     from caffe_compat.training.timing import time_layers
 
     keep_freed_memory()
-    source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins, partial=partial)
+    source = loading.source(model, weights)
     with out_of_memory_explained("lower batch_size, crop, or use --precision fast"):
-        fed = open_fed_net(source, phase, device_of(device, gpu), data, changes or (), needs_weights=False)
+        fed = open_fed_net(source, phase, feed.device, feed.data, feed.changes or (), needs_weights=False)
         times = time_layers(fed, iterations, precision)
     header = ("layer", "type", "forward ms", "backward ms")
     print_table(

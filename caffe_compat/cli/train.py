@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 import typer
 
 from caffe_compat.cli import options
-from caffe_compat.cli.training_options import Changes, Data, Gpu, device_of
+from caffe_compat.cli.training_options import FeedOptions
 
 
 def command(
+    *,
     solver: Annotated[str, typer.Option("--solver", "-solver", help="A solver prototxt, or a built-in recipe's name.")],
     weights: Annotated[
         list[str] | None,
@@ -21,11 +22,9 @@ def command(
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the latest snapshot, if there is one.")] = False,
     output: Annotated[str | None, typer.Option("--output", "-o", help="Replaces snapshot_prefix.")] = None,
     iterations: Annotated[int | None, typer.Option("--iterations", "-iterations", help="Replaces max_iter.")] = None,
-    changes: Changes = None,
-    data: Data = None,
+    feed: FeedOptions,
     test_data: Annotated[str | None, typer.Option("--test-data", help="Where the test data layers read.")] = None,
     freeze: Annotated[list[str] | None, typer.Option("--freeze", help="A pattern of layers to leave alone.")] = None,
-    partial: options.Partial = False,
     widen: Annotated[bool, typer.Option("--widen", help="Let the first convolution gain input channels.")] = False,
     widen_from: Annotated[
         str | None,
@@ -36,12 +35,7 @@ def command(
     ] = None,
     workers: Annotated[int | None, typer.Option("--workers", min=0, help="Processes that read data.")] = None,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log to PREFIX_tensorboard/.")] = False,
-    device: options.Device = None,
-    gpu: Gpu = None,
-    stages: options.Stages = None,
-    level: options.Level = None,
-    dialect: options.Dialect = None,
-    plugins: options.Plugins = None,
+    loading: options.FitOptions,
 ) -> None:
     """Train a network as a solver prototxt says. The result is PREFIX.caffemodel."""
     from dataclasses import replace
@@ -55,10 +49,11 @@ def command(
     from caffe_compat.training.run import train
     from caffe_compat.training.settings import overridden, read_settings
 
-    load_plugins(plugins or ())
+    stages, level = loading.stages or (), loading.level
+    load_plugins(loading.plugins or ())
     settings = overridden(
-        read_settings(solver, changes or ()),
-        stages or (),
+        read_settings(solver, feed.changes or ()),
+        stages,
         level,
         freeze or (),
         weights=weights or None,
@@ -68,11 +63,11 @@ def command(
         workers=workers,
         tensorboard=tensorboard or None,
     )
-    settings = replace(settings, dialect=dialect, device=device_of(device, gpu), partial=partial)
+    settings = replace(settings, dialect=loading.dialect, device=feed.device, partial=loading.partial)
     settings = replace(
-        settings, data=data or "", test_data=test_data or "", widen=widen_from or ("" if widen else None)
+        settings, data=feed.data or "", test_data=test_data or "", widen=widen_from or ("" if widen else None)
     )
     if stages or level:
-        checked_stages([net.proto for each in stages_of(settings) for net in definitions(each)], stages or (), level)
+        checked_stages([net.proto for each in stages_of(settings) for net in definitions(each)], stages, level)
     keep_freed_memory()
     train(settings, snapshot, resume, progress_bar)

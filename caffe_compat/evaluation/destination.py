@@ -7,7 +7,7 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.folders import Scores
 from caffe_compat.evaluation.methods import method_names
 from caffe_compat.evaluation.plots import PLOT_SUFFIXES, check_plot_name, plot
-from caffe_compat.evaluation.reports import CURVE_FILE, read_curve, write_reports
+from caffe_compat.evaluation.reports import CURVE_FILE, read_curve, report_files, write_reports
 from caffe_compat.files import PathLike, check_output_folder, refuse_overwriting
 
 
@@ -49,6 +49,10 @@ class Destination:
         refuse_overwriting([folder / CURVE_FILE] if folder else [], curve_files)
         names = method_names([path.parent if path.name == CURVE_FILE else path for path in curve_files])
         self.curves = dict(zip(names, map(read_curve, curve_files), strict=True))
+
+    def files(self, methods: Sequence[str]) -> list[Path]:
+        """All that `write` may write for these methods."""
+        return [*(report_files(self.folder, methods) if self.folder else ()), *filter(None, [self.plot_file])]
 
     def write(self, results: Mapping[str, Scores]) -> None:
         if self.folder:

@@ -1,7 +1,7 @@
 """Scores as tables, as JSON, and as the text files of the BSDS benchmark."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from caffe_compat.evaluation.scores import BoundaryScores, Curve, f_measure
 from caffe_compat.files import read_text, write_text
 
 CURVE_FILE = "eval_bdry_thr.txt"
+_BENCHMARK_FILES = ("eval_bdry.txt", CURVE_FILE, "eval_bdry_img.txt", "eval_bdry_names.txt")
+_SCORES_FILE, _CONFUSION_FILE = "scores.json", "confusion.txt"
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -50,15 +52,21 @@ def as_json(results: Mapping[str, Scores]) -> str:
     return json.dumps(summaries if len(summaries) > 1 else next(iter(summaries.values())), indent=2)
 
 
+def report_files(folder: Path, methods: Sequence[str]) -> list[Path]:
+    """The files that `write_reports` may write."""
+    places = _method_folders(folder, methods)
+    return [folder / _SCORES_FILE, *(place / name for place in places for name in (*_BENCHMARK_FILES, _CONFUSION_FILE))]
+
+
 def write_reports(folder: Path, results: Mapping[str, Scores]) -> None:
-    """scores.json and each method's text files; several methods get a subfolder each."""
-    write_text(folder / "scores.json", as_json(results) + "\n")
-    for name, scores in results.items():
-        place = folder / name if len(results) > 1 else folder
+    """scores.json and each method's text files."""
+    write_text(folder / _SCORES_FILE, as_json(results) + "\n")
+    for place, scores in zip(_method_folders(folder, list(results)), results.values(), strict=True):
         if isinstance(scores, LabelScores):
-            write_text(place / "confusion.txt", "".join(" ".join(map(str, row)) + "\n" for row in scores.whole.matrix))
+            write_text(place / _CONFUSION_FILE, _lines(scores.whole.matrix))
         else:
-            _write_benchmark_files(place, scores)
+            for name, text in zip(_BENCHMARK_FILES, _benchmark_texts(scores), strict=True):
+                write_text(place / name, text)
 
 
 def read_curve(path: Path) -> Curve:
@@ -72,16 +80,24 @@ def read_curve(path: Path) -> Curve:
     return Curve(*rows[rows[:, 0].argsort(kind="stable")].T)
 
 
-def _write_benchmark_files(folder: Path, scores: BoundaryScores) -> None:
-    def write(name: str, rows: Iterable[Iterable[float]]) -> None:
-        write_text(folder / name, "".join(" ".join(f"{value:10g}" for value in row) + "\n" for row in rows))
+def _method_folders(folder: Path, methods: Sequence[str]) -> list[Path]:
+    return [folder / name for name in methods] if len(methods) > 1 else [folder]
 
+
+def _benchmark_texts(scores: BoundaryScores) -> list[str]:
+    """In the order of `_BENCHMARK_FILES`."""
     curve = scores.curve
-    write("eval_bdry.txt", [(*curve.best(), *scores.ois_rates, scores.ois, scores.ap)])
-    write(CURVE_FILE, zip(*curve, f_measure(curve.recall, curve.precision), strict=True))
     best = (Curve.from_table(curve.thresholds, counts.table).best() for counts in scores.counts)
-    write("eval_bdry_img.txt", ((number, *point) for number, point in enumerate(best, 1)))
-    write_text(folder / "eval_bdry_names.txt", "".join(f"{name}\n" for name in scores.names))
+    return [
+        _lines([(*curve.best(), *scores.ois_rates, scores.ois, scores.ap)], "10g"),
+        _lines(zip(*curve, f_measure(curve.recall, curve.precision), strict=True), "10g"),
+        _lines(((number, *point) for number, point in enumerate(best, 1)), "10g"),
+        _lines([name] for name in scores.names),
+    ]
+
+
+def _lines(rows: Iterable[Iterable[object]], spec: str = "") -> str:
+    return "".join(" ".join(format(value, spec) for value in row) + "\n" for row in rows)
 
 
 def _cell(value: Any) -> str:

@@ -5,7 +5,14 @@ from fractions import Fraction
 from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError, listing
-from caffe_compat.files import PathLike, check_output_folder, refuse_overwriting, refuse_replacing, visible_files
+from caffe_compat.files import (
+    PathLike,
+    check_output_folder,
+    is_folder_name,
+    refuse_overwriting,
+    refuse_replacing,
+    visible_files,
+)
 from caffe_compat.inference.clips import VIDEO_FRAME_NUMBER, Clip, find_clips
 from caffe_compat.media.images import IMAGE_SUFFIXES
 from caffe_compat.media.video import DEFAULT_RATE, ENCODERS, VIDEO_SUFFIXES
@@ -29,9 +36,10 @@ class Job:
         format: str | None = None,
         fps: float | None = None,
         resume: bool = False,
+        overwrite: bool = False,
     ) -> None:
-        self.output, self.resume = Path(output), resume
-        self.is_one_file = self.output.suffix.lower() in _FILE_SUFFIXES and not self.output.is_dir()
+        self.output, self.resume, self.overwrite = Path(output), resume, overwrite
+        self.is_one_file = self.output.suffix.lower() in _FILE_SUFFIXES and not is_folder_name(output)
         if not self.is_one_file:
             check_output_folder(output)
         self.suffix = self._suffix([*suffixes, *ENCODERS], format)
@@ -67,12 +75,12 @@ class Job:
         if not self.resume:
             folders = {self.target(clip.names[0]).parent for clip in self.clips if clip.is_video}
             present = [path for folder in folders if folder.is_dir() for path in visible_files(folder, [self.suffix])]
-            refuse_replacing(dict.fromkeys(self._targets(present)))
+            refuse_replacing(dict.fromkeys(self._targets(present)), self.overwrite)
 
     def check_extra(self, extra: Path, also_read: Iterable[Path] = ()) -> None:
         """Refuse a further output that is an input, another of the user's files or one of the results."""
         refuse_overwriting([extra], [*self.inputs, *also_read])
-        refuse_replacing([extra])
+        refuse_replacing([extra], self.overwrite)
         if str(extra.resolve()).casefold() in (str(each.resolve()).casefold() for each in self._targets([extra])):
             raise CaffeCompatError(f"{extra}: one of the results goes there; choose another name")
 

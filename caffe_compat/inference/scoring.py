@@ -38,13 +38,15 @@ def open_model(
     source: ModelSource, settings: Settings, detector_options: Mapping[str, Any], **options: Any
 ) -> Detector | Segmenter:
     """A Segmenter if the settings ask for label maps or the network's output looks like one, and else a Detector."""
-    chosen = [name for name, value in detector_options.items() if value is not None and value is not False]
     if settings.choose_task("boundaries") == "boundaries":
-        detector = Detector(source, **{name: detector_options[name] for name in chosen}, **options)
-        if chosen or settings.choose_task("labels" if _gives_labels(detector) else "boundaries") == "boundaries":
+        detector = Detector(source, **detector_options, **options)
+        if (
+            detector_options
+            or settings.choose_task("labels" if _gives_labels(detector) else "boundaries") == "boundaries"
+        ):
             return detector
-    elif chosen:
-        raise CaffeCompatError(f"--{chosen[0]} is for boundary maps, not label maps")
+    elif detector_options:
+        raise CaffeCompatError(f"--{next(iter(detector_options))} is for boundary maps, not label maps")
     return Segmenter(source, **options)
 
 
