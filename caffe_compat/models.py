@@ -132,7 +132,7 @@ def catalogue() -> list[tuple[str, str, str]]:
     rows = []
     for name, path in built_in_models().items():
         net = read_message(path, pb.NetParameter)
-        learns = any(layer.convolution_param.num_output or layer.type == "StructuredForest" for layer in net.layer)
+        learns = any(path.parent.glob("*solver.prototxt"))
         elsewhere = "download" if net.model_info.HasField("download") else "train your own" if learns else "none needed"
         rows.append((name, "included" if ModelSource.find(name).weights else elsewhere, net.model_info.description))
     return rows

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from caffe_compat.data.augment import Augmenter, Draw
+from caffe_compat.data.label_losses import losses_reading
 from caffe_compat.data.lists import ListLine, read_list
 from caffe_compat.data.samples import Array, register_samples, spread
 from caffe_compat.data.scenes import Annotation
@@ -102,10 +103,9 @@ class _ListedPairs(_ListedImages):
 
     def __init__(self, layer: Message, net: Message) -> None:
         super().__init__(layer, net)
-        losses = [each for each in net.layer if each.type.endswith("Loss") and {*each.bottom} & {*layer.top[1:]}]
-        declared = [each.loss_param.ignore_label for each in losses if each.loss_param.HasField("ignore_label")]
-        self.ignored: int | None = declared[0] if declared else None
-        self.can_skip = bool(declared) or all(each.type == "WeightedSigmoidCrossEntropyLoss" for each in losses)
+        losses = losses_reading(net, layer.top[1:])
+        self.ignored = next((loss.ignored for loss in losses if loss.ignored is not None), None)
+        self.can_skip = self.ignored is not None or all(loss.binary for loss in losses)
 
     def _unlabelled(self, mask: Array) -> Array:
         if not self.can_skip and mask.any():

@@ -137,6 +137,9 @@ class Feed:
             mean, scale = (torch.tensor(np.asarray(values, np.float32), device=self.device) for values in pair)
             self._normalization[top] = mean, scale
 
+    def stream_of(self, top: str) -> Stream | None:
+        return next((stream for stream in self.streams if top in stream.samples.layer.top), None)
+
     def reseed(self, seed: int) -> None:
         self.close()
         self.streams = [Stream(each.samples, each.place, (seed, *each.key[1:])) for each in self.streams]

@@ -36,6 +36,10 @@ class Samples:
         """One array for each top, without the batch axis. Small types travel fastest; the device casts them."""
         raise NotImplementedError
 
+    def top(self, name: str, index: int, seed: int) -> Array:
+        """One top of one sample."""
+        return self.sample(index, np.random.default_rng(seed))[list(self.layer.top).index(name)]
+
     def trimmed(self, batch: int, sample: Sequence[Array]) -> Sequence[Array]:
         """A sample as the batch of that number takes it."""
         return sample

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffe_compat.data.augment import Draw
+from caffe_compat.data.label_losses import losses_reading
 from caffe_compat.data.labels import boundary_label, read_votes
 from caffe_compat.data.samples import Samples, register_samples
 from caffe_compat.data.scene_source import SceneSource
@@ -51,7 +52,7 @@ class SceneSamples(Samples):
         self.plain_inputs = {top: _without_normalization(info) for top, info in self.inputs.items()}
         self.labels = _labels(layer, self.inputs)
         self.needs = needs(self.inputs.values())
-        self.losses = [each for each in net.layer if each.type.endswith("Loss") and {*each.bottom} & {*self.labels}]
+        self.losses = losses_reading(net, self.labels)
         self.ignore_label = self._ignore_label()
 
         mix = _mix(layer)
@@ -70,11 +71,11 @@ class SceneSamples(Samples):
         """The value that the losses skip. Soft labels are refused if a loss would skip them too."""
         soft = not self.settings.consensus or self.settings.spread or "MAPS" in self.labels.values()
         for loss in self.losses if soft else ():
-            if loss.type == "WeightedSigmoidCrossEntropyLoss":
+            if loss.binary:
                 raise CaffeCompatError(
-                    f"makes soft labels, but {loss.name!r} uses only 0 and 1; use SigmoidCrossEntropyLoss"
+                    f"makes soft labels, but {loss.spec.name!r} uses only 0 and 1; use SigmoidCrossEntropyLoss"
                 )
-        declared = (loss.loss_param.ignore_label for loss in self.losses if loss.loss_param.HasField("ignore_label"))
+        declared = (loss.ignored for loss in self.losses if loss.ignored is not None)
         own: int = self.settings.ignore_label
         return own if self.settings.HasField("ignore_label") else next(declared, own)
 
@@ -187,13 +188,11 @@ class SceneSamples(Samples):
     def _require_heeded(self, top: str, label: Array, scene: Scene) -> None:
         """A loss that took the mark of an ignored pixel for a label would learn nonsense without a sign."""
         for loss in self.losses if self.labels[top] != "FLOW" else ():
-            settings = loss.loss_param
-            heeds = settings.HasField("ignore_label") and settings.ignore_label == self.ignore_label
-            heeds |= loss.type == "WeightedSigmoidCrossEntropyLoss"  # it skips all but 0 and 1
-            if top in loss.bottom and not heeds and (label == self.ignore_label).any():
+            heeds = loss.binary or loss.ignored == self.ignore_label
+            if top in loss.spec.bottom and not heeds and (label == self.ignore_label).any():
                 raise CaffeCompatError(
                     f"{scene.image}: some pixels of {top!r} are to be ignored; "
-                    f"give {loss.name!r} a loss_param {{ ignore_label: {self.ignore_label} }}"
+                    f"give {loss.spec.name!r} a loss_param {{ ignore_label: {self.ignore_label} }}"
                 )
 
 

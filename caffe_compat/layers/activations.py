@@ -30,11 +30,16 @@ def _log_of_base(settings: Message) -> float:
 
 @built_in("ReLU")
 class ReLU(GraphLayer):
+    preserves = "zeros"
+
     def setup(self, *bottoms: Shape) -> None:
         self.slope: float = self.spec.relu_param.negative_slope
 
     def forward(self, x: Value) -> Value:
         return apply(ops.Relu(self.slope), x)
+
+    def can_rerun(self, in_place: bool) -> bool:
+        return True
 
 
 @built_in("PReLU")
@@ -77,6 +82,8 @@ class Swish(GraphLayer):
 
 @built_in("TanH")
 class TanH(GraphLayer):
+    preserves = "zeros"
+
     def forward(self, x: Value) -> Value:
         return apply(ops.Function("tanh"), x)
 
@@ -161,6 +168,8 @@ class Log(GraphLayer):
 class Dropout(Layer):
     """With the SegNet fork's `sample_weights_test` it drops values in the TEST phase too."""
 
+    preserves = "zeros"
+
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.dropout_param
         self.ratio: float = settings.dropout_ratio
@@ -173,6 +182,9 @@ class Dropout(Layer):
 
     def is_repeatable(self) -> bool:
         return self.lowers()
+
+    def can_rerun(self, in_place: bool) -> bool:
+        return False
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return list(bottoms)

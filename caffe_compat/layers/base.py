@@ -1,8 +1,8 @@
 """What every layer is: a small module made from its prototxt entry."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,15 @@ from torch import Tensor, nn
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph.ops import Opaque
 from caffe_compat.graph.symbols import Symbol, record
+from caffe_compat.layers.statistics_meter import StatisticsMeter
 from caffe_compat.layers.torch_ops import Value, as_tuple
 from caffe_compat.schema.custom import own_settings
 from caffe_compat.schema.geometry import INPUT_GRIDS, Grids
 from caffe_compat.schema.messages import Message, pb
 from caffe_compat.schema.shapes import Shape, require_sound_shape
+
+if TYPE_CHECKING:
+    from caffe_compat.layers.python import Python
 
 # How many bottoms or tops a layer takes: (least, most), where None is no limit.
 Count = tuple[int, int | None]
@@ -62,6 +66,18 @@ class Layer(nn.Module):
     guesses_channels = guesses_size = False
     # Whether its bottoms are outputs of the network: "always", or "if there is no other".
     shows_bottoms: ClassVar[str] = "never"
+    # How many of its bottoms Caffe lists, if further ones only give a size.
+    listed_bottoms: ClassVar[int | None] = None
+    # What its top keeps of its first bottom: "zeros" if zeros stay zeros, "values" if values also keep their meaning.
+    preserves: ClassVar[str] = ""
+    # Whether its first blob holds a filter for each output, and its second, if any, a bias.
+    has_filters: ClassVar[bool] = False
+    # Whether, as a loss, it skips every label but 0 and 1.
+    binary_labels: ClassVar[bool] = False
+    # Whether each of an iteration's passes replaces its blobs' gradients, where other layers add to theirs.
+    overwrites_gradients: ClassVar[bool] = False
+    # Whether `grow` sets its blobs, in place of gradient descent.
+    is_grown: ClassVar[bool] = False
     # The network's `model_info`, which the network sets.
     model_info: Message = pb.ModelInfo()
 
@@ -107,6 +123,42 @@ class Layer(nn.Module):
     def fit_stored(self, blobs: list[Any]) -> list[Any]:
         """A weight file's arrays for this layer, before they are compared with its blobs and copied."""
         return blobs
+
+    def ignores_stored(self, blobs: list[Any]) -> bool:
+        """Whether a weight file's arrays hold statistics that would have no effect, for lack of a counter."""
+        return False
+
+    def replace_frozen_zeros(self) -> bool:
+        """Before training, if its first blob is frozen at zero: set the values that were meant, and say if it did."""
+        return False
+
+    def grow(self, batches: Iterable[tuple[Tensor, ...]], seed: int) -> None:
+        """Set the blobs of a layer that `is_grown`. `batches` yields its bottoms, once."""
+        raise NotImplementedError
+
+    def statistics_meter(self) -> StatisticsMeter | None:
+        """A new meter, if it normalises by its batch and its blobs for inference are to be measured."""
+        return None
+
+    def known_labels(self, *bottoms: Shape) -> tuple[int, int | None] | None:
+        """For a loss that takes class numbers and class weights: the number of classes, and the label that it skips."""
+        return None
+
+    def convolves(self) -> bool:
+        """Whether its filters slide over its bottom."""
+        return self.has_filters and self.blobs[0].ndim > 2
+
+    def constant_tops(self) -> dict[str, float]:
+        """The tops that Caffe fills only once, each with its value."""
+        return {}
+
+    def can_rerun(self, in_place: bool) -> bool:
+        """Whether running it on what its bottoms hold after a forward pass gives that pass's gradient."""
+        return not in_place
+
+    def numpy_layer(self) -> "Python | None":
+        """Itself, if a user's object computes its passes on NumPy arrays."""
+        return None
 
     def forget(self) -> None:
         """Drop whatever the layer carries from one call to the next."""

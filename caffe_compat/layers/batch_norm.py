@@ -1,6 +1,7 @@
 """The three batch normalisations: BVLC's, the SegNet fork's and the PSPNet fork's."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from caffe_compat.graph.symbols import Symbol
 from caffe_compat.layers.base import GraphLayer, Layer, constant_fillers
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.shaping import reshaped, with_four_axes
+from caffe_compat.layers.statistics_meter import StatisticsMeter
 from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.messages import Message, enum_name
 from caffe_compat.schema.shapes import Shape, four_axes, require_channels
@@ -91,6 +93,14 @@ class BatchNorm(Normalization):
             count.add_(1)
         return y
 
+    def statistics_meter(self) -> StatisticsMeter | None:
+        meter = StatisticsMeter(lambda mean, variance: [mean, variance, torch.ones(1)], unbiased=True)
+        return meter if self.uses_batch() else None
+
+    def ignores_stored(self, blobs: list[Any]) -> bool:
+        """BVLC Caffe writes the counter as 0 only beside sums of 0. NVCaffe never reads the counter."""
+        return any(blob.any() for blob in blobs[:2]) and not blobs[-1].any()
+
     def absorbs(self, following: Layer) -> bool:
         """Taking a Scale's blobs saves several passes over the blob."""
         return following.scales_channels() == len(self.blobs[0])
@@ -100,6 +110,7 @@ class BatchNorm(Normalization):
 class SegNetBN(Normalization):
     """LEARN uses the batch's statistics in any phase. INFERENCE expects them folded into the scale and shift."""
 
+    overwrites_gradients = True
     tops = (1, 3)
     eps = 1e-9
 
@@ -116,6 +127,13 @@ class SegNetBN(Normalization):
 
     def uses_batch(self) -> bool:
         return self.learning
+
+    def statistics_meter(self) -> StatisticsMeter | None:
+        return StatisticsMeter(self._folded, folds=True) if self.learning else None
+
+    def _folded(self, mean: Tensor, variance: Tensor) -> list[Tensor]:
+        scale = self.blobs[0].flatten() / (variance + self.eps).sqrt()
+        return [scale, self.blobs[1].flatten() - mean * scale]
 
     def forward(self, x: Value) -> tuple[Value, ...]:
         x, (scale, shift) = with_four_axes(x), (blob.flatten() for blob in self.blobs)

@@ -17,6 +17,8 @@ class WeightedSigmoidCrossEntropyLoss(Loss):
     images averaged.
     """
 
+    binary_labels = True
+
     default_normalization = "BATCH_SIZE"
 
     def setup(self, *bottoms: Shape) -> None:

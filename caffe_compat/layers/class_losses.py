@@ -82,6 +82,9 @@ class SoftmaxWithLoss(ClassLoss):
         weights = torch.tensor(settings.class_weighting) if settings.weight_by_label_freqs else None
         self.register_buffer("class_weights", weights, persistent=False)
 
+    def known_labels(self, *bottoms: Shape) -> tuple[int, int | None]:
+        return bottoms[0][self.axis], self.ignored
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         classes = bottoms[0][self.axis]
         if self.class_weights is not None and len(self.class_weights) != classes:

@@ -24,6 +24,7 @@ def concatenated(blobs: Sequence[Value], axis: int) -> Value:
 
 @built_in("Concat")
 class Concat(GraphLayer):
+    preserves = "values"
     bottoms = (1, None)
 
     def setup(self, *bottoms: Shape) -> None:

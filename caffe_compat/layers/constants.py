@@ -57,6 +57,10 @@ class DummyData(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.shapes
 
+    def constant_tops(self) -> dict[str, float]:
+        fillers = zip(self.spec.top, self.top_fillers, strict=True)
+        return {top: filler.value for top, filler in fillers if filler.type == "constant"}
+
     def can_replay(self) -> bool:
         return False
 

@@ -14,6 +14,7 @@ from caffe_compat.graph import ops
 from caffe_compat.graph.ops.convolution import fitted
 from caffe_compat.layers import cpu_convolution
 from caffe_compat.layers.base import Layer, require_positive
+from caffe_compat.layers.fillers import bilinear_kernel
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.geometry import Grids, Window, grids_through, read_window
@@ -84,6 +85,7 @@ class Im2col(Windowed):
 class Convolution(Windowed):
     """Each bottom goes through the same filters to its own top. Only pictures, NxCxHxW, have graph operations."""
 
+    has_filters = True
     bottoms = tops = (1, None)
     by_rank: tuple[Callable[..., Tensor], ...] = (functional.conv1d, functional.conv2d, functional.conv3d)
 
@@ -147,6 +149,7 @@ class Convolution(Windowed):
 
 @built_in("Deconvolution")
 class Deconvolution(Convolution):
+    has_filters = False  # its first blob has a row for each input
     by_rank = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
 
     def filter_counts(self) -> Shape:
@@ -154,6 +157,18 @@ class Deconvolution(Convolution):
 
     def output_size(self, size: Shape) -> Shape:
         return self.window.covered(size)
+
+    def replace_frozen_zeros(self) -> bool:
+        """They would block all learning. HED and FCN count on a script to make them bilinear."""
+        filters = self.blobs[0].detach()
+        if filters.ndim != 4 or filters.shape[2] != filters.shape[3] or self.outputs != self.channels:
+            raise CaffeCompatError(
+                "its weights are all zero and frozen, so nothing can be learned through it; "
+                "give it a weight_filler, or an lr_mult above 0"
+            )
+        for channel in range(self.channels):
+            filters[channel, channel % filters.shape[1]] = bilinear_kernel(filters.shape[3])
+        return True
 
     def filter(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
         unpadded = replace(self.window, before=(0, 0), after=(0, 0))

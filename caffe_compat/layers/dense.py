@@ -15,6 +15,8 @@ from caffe_compat.schema.shapes import Shape, canonical_axis
 
 @built_in("InnerProduct")
 class InnerProduct(GraphLayer):
+    has_filters = True
+
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.inner_product_param
         require_positive(settings, "num_output")

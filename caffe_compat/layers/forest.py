@@ -90,6 +90,7 @@ class StructuredForest(_OnPictures):
     The blobs are the nodes, the leaves, and how many nodes test each channel.
     """
 
+    is_grown = True
     bottoms = (2, 3)
 
     def setup(self, *bottoms: Shape) -> None:

@@ -27,6 +27,8 @@ class Softmax(GraphLayer):
 
 @built_in("LRN")
 class LRN(GraphLayer):
+    preserves = "zeros"
+
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.lrn_param
         require_pictures(*bottoms)

@@ -26,6 +26,7 @@ _FLOAT = torch.finfo(torch.float32)
 class Pooling(Layer):
     """The second top of MAX holds each maximum's place in its map, as row * width + column."""
 
+    preserves = "values"
     tops = (1, 2)
 
     def setup(self, *bottoms: Shape) -> None:

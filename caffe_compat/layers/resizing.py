@@ -24,6 +24,7 @@ class Upsample(GraphLayer):
     With one bottom, as in the YOLO forks, each value is repeated.
     """
 
+    listed_bottoms = 2
     bottoms = (1, 3)
     window: Window | None = None
 

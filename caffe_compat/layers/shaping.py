@@ -102,6 +102,7 @@ class Slice(GraphLayer):
 
 @built_in("Split")
 class Split(GraphLayer):
+    preserves = "values"
     tops = (1, None)
 
     def forward(self, x: Value) -> tuple[Value, ...]:

@@ -70,25 +70,28 @@ def draw_net_to_file(
 def draw_model(source: ModelSource, output: Path, phase: str, direction: str, shapes: Iterable[str] = ()) -> None:
     """With each blob's shape if the network can be built; one that cannot is drawn all the same."""
     from caffe_compat.inference.engine import open_engine
+    from caffe_compat.layers.registry import LAYER_TYPES
     from caffe_compat.loading import read_source, shaped_net
 
     refuse_overwriting([output], filter(None, [source.path, source.weights]))
     _check_options(output.suffix[1:], direction)
+    layers: Sequence[Message]
+    sizes = None
     if source.is_onnx and not shapes:
-        write_bytes(output, render(open_engine(source, device="cpu").signature.net.layer, output.suffix[1:], direction))
-        return
-    definition, weights = read_source(source, download=False)
-    layers = active_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
-    try:
-        steps = shaped_net(definition, source, phase, shapes, weights)[0].steps
-    except CaffeCompatError as error:
-        if shapes:
-            raise
-        logger.warning("drawn without shapes, because of %s", error)
-        write_bytes(output, render(layers, output.suffix[1:], direction))
+        layers = open_engine(source, device="cpu").signature.net.layer
     else:
-        specs, sizes = [step.layer.spec for step in steps], [step.top_shapes for step in steps]
-        write_bytes(output, render(specs, output.suffix[1:], direction, sizes))
+        definition, weights = read_source(source, download=False)
+        layers = active_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
+        try:
+            steps = shaped_net(definition, source, phase, shapes, weights)[0].steps
+            layers, sizes = [step.layer.spec for step in steps], [step.top_shapes for step in steps]
+        except CaffeCompatError as error:
+            if shapes:
+                raise
+            logger.warning("drawn without shapes, because of %s", error)
+    for layer in (layer for layer in layers if layer.type in LAYER_TYPES):
+        layer.bottom[:] = layer.bottom[: LAYER_TYPES[layer.type].listed_bottoms]
+    write_bytes(output, render(layers, output.suffix[1:], direction, sizes))
 
 
 def render(
@@ -113,8 +116,7 @@ def _boxes(layers: Sequence[Message], shapes: Shapes, with_rates: bool) -> list[
     makers: dict[str, list[int]] = {}
     read: set[int] = set()
     for layer, top_shapes in zip(layers, shapes, strict=True):
-        bottoms = layer.bottom[:2] if layer.type == "Upsample" else layer.bottom  # a third only gives the size
-        parents = [box for name in bottoms for box in makers.get(name, ())]
+        parents = [box for name in layer.bottom for box in makers.get(name, ())]
         rates = (
             ["lr_mult " + ", ".join(f"{each.lr_mult:g}" for each in layer.param)] if with_rates and layer.param else []
         )
@@ -137,8 +139,9 @@ def _boxes(layers: Sequence[Message], shapes: Shapes, with_rates: bool) -> list[
 
 def _settings(layer: Message) -> str:
     words = [layer.type]
-    window = layer.pooling_param if layer.type == "Pooling" else layer.convolution_param
-    if layer.type == "Pooling":
+    window = layer.convolution_param
+    if layer.HasField("pooling_param"):
+        window = layer.pooling_param
         words.append(enum_name(window, "pool") + " global" * window.global_pooling)
     given = {field.name: np.ravel(value).tolist() for field, value in window.ListFields() if not field.message_type}
     if kernel := given.get("kernel_size") or given.get("kernel_h", []) + given.get("kernel_w", []):

@@ -20,7 +20,6 @@ from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.files import PathLike
 from caffe_compat.layers.host_blob import Array, Blob, BlobVec
-from caffe_compat.layers.python import Python
 from caffe_compat.layers.python import UserLayer as Layer
 from caffe_compat.layers.weight_blob import WeightBlob
 from caffe_compat.models import ModelSource
@@ -274,7 +273,8 @@ class Net:
 
 def _layer_view(node: Node, blobs: BlobVec) -> LayerView | Layer:
     """A Python layer is the user's own object, whose methods scripts call."""
-    return node.step.layer.user if node.step and isinstance(node.step.layer, Python) else LayerView(node.type, blobs)
+    host = node.step.layer.numpy_layer() if node.step else None
+    return host.user if host else LayerView(node.type, blobs)
 
 
 def _copies(results: Mapping[str, Array]) -> dict[str, Array]:

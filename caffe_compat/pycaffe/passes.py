@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -15,15 +14,13 @@ from torch.func import functional_call
 from caffe_compat.converters.weights.fitting import parameters_of
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, Source, channels_last
+from caffe_compat.layers.base import Layer, channels_last
 from caffe_compat.layers.host_blob import Blob, Memory
-from caffe_compat.layers.python import Python
 from caffe_compat.layers.torch_ops import as_tuple
 from caffe_compat.layers.weight_blob import WeightVec, syncing
-from caffe_compat.net import Net, laid_out
+from caffe_compat.net import Net, Step, laid_out
 from caffe_compat.pycaffe import process
 from caffe_compat.pycaffe.wiring import Node, wire
-from caffe_compat.schema.messages import pb
 from caffe_compat.schema.shapes import Shape
 from caffe_compat.training.iteration import arithmetic
 
@@ -63,22 +60,19 @@ class Passes:
                 if node.step is None:
                     blob.values = self.blobs[node.bottoms[0]].values
             self._seed_losses(node)
-            if node.type == "DummyData":
-                self._keep_constants(node)
+            if node.step and (constants := node.step.layer.constant_tops()):
+                self._keep_constants(node.step, constants)
 
-    def _keep_constants(self, node: Node) -> None:
+    def _keep_constants(self, step: Step, constants: Mapping[str, float]) -> None:
         """As in Caffe, constant tops are filled only once, so scripts can use them as inputs."""
-        assert node.step
-        fillers = cycle(node.step.layer.spec.dummy_data_param.data_filler or [pb.FillerParameter()])
-        constants = {top: filler.value for top, filler in zip(node.tops, fillers) if filler.type == "constant"}  # noqa: B905
         for name, value in constants.items():
             self.blobs[name].assign(torch.full(self.blobs[name].shape, value))
 
         def restore(layer: nn.Module, bottoms: Any, tops: Any) -> tuple[Tensor, ...]:
-            pairs = zip(node.tops, as_tuple(tops), strict=True)
+            pairs = zip(step.tops, as_tuple(tops), strict=True)
             return tuple(self._values(name).to(top.device) if name in constants else top for name, top in pairs)
 
-        node.step.layer.register_forward_hook(restore)
+        step.layer.register_forward_hook(restore)
 
     def syncing_weights(self) -> AbstractContextManager[None]:
         return syncing(self.weights)
@@ -109,7 +103,7 @@ class Passes:
             bottoms = [self.blobs[name].shape for name in node.bottoms + node.sizes]
             if node.step is None:
                 shapes = bottoms * len(node.tops)
-            elif isinstance(node.step.layer, Source) or node.type == "DummyData":
+            elif node.step.layer.is_source or node.step.layer.constant_tops():
                 continue
             else:
                 with self.module.blaming(node.step.layer.spec):
@@ -156,9 +150,9 @@ class Passes:
         if node.step is None:
             for name in node.tops:
                 self.blobs[name].shape = self.blobs[node.bottoms[0]].shape
-        elif not isinstance(node.step.layer, Source):
+        elif not node.step.layer.is_source:
             self._records[position] = None
-            if node.has_backward and not isinstance(node.step.layer, Python):
+            if node.has_backward and not node.step.layer.numpy_layer():
                 record = self._records[position] = self._record(node, on_copies=False)
                 tops = record.tops
             else:
@@ -169,7 +163,7 @@ class Passes:
 
     def _bottoms(self, node: Node) -> list[Tensor]:
         bottoms = [self._values(name) for name in node.bottoms + node.sizes]
-        return [channels_last(x) for x in bottoms] if node.type == "Convolution" else bottoms
+        return [channels_last(x) for x in bottoms] if node.step and node.step.layer.convolves() else bottoms
 
     def _record(self, node: Node, on_copies: bool) -> _Record:
         """Run a layer with autograd. `on_copies` of its weights, it leaves its statistics as they are."""
@@ -205,7 +199,7 @@ class Passes:
         if node.step is None:
             self.blobs[node.bottoms[0]].gradients.write(sum(arriving[1:], arriving[0]))
             return
-        if isinstance(layer := node.step.layer, Python):
+        if layer := node.step.layer.numpy_layer():
             saved = [self._values(name) for name in node.bottoms + node.tops]
             with self.module.blaming(layer.spec):
                 found = layer.run_backward(saved, arriving, node.propagates)
@@ -218,7 +212,8 @@ class Passes:
     def _differentiate(self, position: int, node: Node, arriving: list[Tensor]) -> list[Tensor | None]:
         """Adds to the weights' gradients, and gives those of the bottoms that get one."""
         assert node.step
-        if position not in self._records and _can_start_backward(node):
+        in_place = not set(node.bottoms).isdisjoint(node.tops)
+        if position not in self._records and node.step.layer.can_rerun(in_place):
             record: _Record | None = self._record(node, on_copies=True)
         else:
             record = self._records.get(position)
@@ -253,14 +248,9 @@ class Passes:
 def _layer_weights(nodes: list[Node]) -> dict[Layer, WeightVec]:
     """Layers that share weights share their gradients too."""
     layers = [node.step.layer for node in nodes if node.step]
-    found = {layer: layer.host_blobs if isinstance(layer, Python) else WeightVec(layer) for layer in layers}
+    found = {layer: host.host_blobs if (host := layer.numpy_layer()) else WeightVec(layer) for layer in layers}
     gradients: dict[Tensor, Memory] = {}
     for layer, blobs in found.items():
         for blob, tensor in zip(blobs, parameters_of(layer), strict=True):
             blob.gradients = gradients.setdefault(tensor, blob.gradients)
     return found
-
-
-def _can_start_backward(node: Node) -> bool:
-    """Whether the blobs hold all that a layer's gradient depends on, although it has not run."""
-    return node.type == "ReLU" or (set(node.bottoms).isdisjoint(node.tops) and "Dropout" not in node.type)

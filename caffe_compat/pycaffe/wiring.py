@@ -30,7 +30,7 @@ def wire(net: Net) -> list[Node]:
 
 
 def _node(step: Step) -> Node:
-    spec, bottoms = step.layer.spec, list(step.bottoms[: 2 if step.layer.spec.type == "Upsample" else None])
+    spec, bottoms = step.layer.spec, list(step.bottoms[: step.layer.listed_bottoms])
     sizes = list(step.bottoms[len(bottoms) :])
     return Node(spec.name, spec.type, bottoms, list(step.tops), list(step.loss_weights), step, sizes)
 

@@ -6,11 +6,9 @@ from caffe_compat.data.samples import spread
 from caffe_compat.errors import CaffeCompatError, listing, located
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import describe, enum_name
-from caffe_compat.schema.shapes import canonical_axis
 from caffe_compat.training.nets import FedNet
 
 _CHECKED_SAMPLES = 16
-_KEEP_ZERO = ("ReLU", "Pooling", "Dropout", "LRN", "TanH", "Split")
 
 
 def require_loss(net: Net) -> None:
@@ -37,7 +35,7 @@ def require_live_weights(net: Net) -> None:
     for step in net.steps:
         spec, blobs = step.layer.spec, step.layer.blobs
         behind = zero_blobs.get(step.bottoms[0]) if step.bottoms else None
-        is_zero = spec.type in ("Convolution", "InnerProduct") and not blobs[0].any()
+        is_zero = step.layer.has_filters and not blobs[0].any()
         if is_zero and behind is not None:
             raise CaffeCompatError(
                 f"{net.definition.origin}: {describe(spec)}: its weights and those of {behind!r} before it are all "
@@ -47,7 +45,7 @@ def require_live_weights(net: Net) -> None:
             zero_blobs.pop(top, None)
         if is_zero and not any(blob.any() for blob in blobs[1:]):
             zero_blobs[step.tops[0]] = spec.name
-        elif behind is not None and spec.type in _KEEP_ZERO:
+        elif behind is not None and step.layer.preserves and len(step.bottoms) == 1:
             zero_blobs[step.tops[0]] = behind
 
 
@@ -55,20 +53,17 @@ def check_data(fed: FedNet) -> None:
     """The data layers' own checks, and that class labels are ones that the loss knows."""
     fed.feed.check()
     for step in fed.net.steps:
-        spec = step.layer.spec
-        for stream in fed.feed.streams if spec.type == "SoftmaxWithLoss" else ():
-            samples, tops = stream.samples, list(stream.samples.layer.top)
-            if step.bottoms[1] not in tops or sum(step.bottoms[1] in other.tops for other in fed.net.steps) > 1:
-                continue
-            scores = step.bottom_shapes[0]
-            classes = scores[canonical_axis(spec.softmax_param.axis, len(scores))]
-            allowed = [*range(classes), *([spec.loss_param.ignore_label] * spec.loss_param.HasField("ignore_label"))]
-            with located(stream.place):
-                for index in spread(len(samples), _CHECKED_SAMPLES):
-                    labels = samples.sample(index, np.random.default_rng(0))[tops.index(step.bottoms[1])]
-                    if (strangers := np.setdiff1d(np.trunc(labels), allowed)).size:
-                        raise CaffeCompatError(
-                            f"{samples.describe(index)} has the label {strangers[-1]:g}, but {spec.name!r} knows 0 to "
-                            f"{classes - 1}; raise num_output, or skip it with loss_param {{ ignore_label: "
-                            f"{strangers[-1]:g} }}"
-                        )
+        known = step.layer.known_labels(*step.bottom_shapes)
+        stream = fed.feed.stream_of(step.bottoms[1]) if known else None
+        if not (known and stream) or sum(step.bottoms[1] in other.tops for other in fed.net.steps) > 1:
+            continue
+        classes, ignored = known
+        with located(stream.place):
+            for index in spread(len(stream.samples), _CHECKED_SAMPLES):
+                labels = stream.samples.top(step.bottoms[1], index, seed=0)
+                if strangers := [each for each in np.setdiff1d(np.trunc(labels), range(classes)) if each != ignored]:
+                    raise CaffeCompatError(
+                        f"{stream.samples.describe(index)} has the label {strangers[-1]:g}, but "
+                        f"{step.layer.spec.name!r} knows 0 to {classes - 1}; raise num_output, or skip it with "
+                        f"loss_param {{ ignore_label: {strangers[-1]:g} }}"
+                    )

@@ -10,7 +10,6 @@ from caffe_compat.data.samples import Array, spread
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import Definition
-from caffe_compat.schema.shapes import canonical_axis
 from caffe_compat.threads import in_threads
 from caffe_compat.training.progress import with_progress
 
@@ -40,17 +39,15 @@ def median_frequency_weights(labels: Iterable[Array], classes: int, ignored: int
 def weight_classes(definitions: Sequence[Definition], feed: Feed) -> None:
     """Write the weights into each SoftmaxWithLoss of the training network, the first, and its namesakes in the rest."""
     net = Net(definitions[0], phase=None, input_shapes=feed.shapes, fill=False)
-    losses = [step for step in net.steps if step.layer.spec.type == "SoftmaxWithLoss"]
+    losses = [(step, known) for step in net.steps if (known := step.layer.known_labels(*step.bottom_shapes))]
     if not losses:
         raise CaffeCompatError(f"{net.definition.origin}: median_frequency_weights needs a SoftmaxWithLoss layer")
     counted: dict[tuple[str, int, int | None], Array] = {}
-    for step in losses:
-        spec, scores = step.layer.spec, step.bottom_shapes[0]
-        ignored = spec.loss_param.ignore_label if spec.loss_param.HasField("ignore_label") else None
-        key = step.bottoms[1], scores[canonical_axis(spec.softmax_param.axis, len(scores))], ignored
+    for step, known in losses:
+        spec, key = step.layer.spec, (step.bottoms[1], *known)
         if key not in counted:
             with net.blaming(spec):
-                counted[key] = median_frequency_weights(_labels(feed, key[0]), *key[1:])
+                counted[key] = median_frequency_weights(_labels(feed, key[0]), *known)
             logger.info("Class weights of %r: %s", spec.name, " ".join(f"{weight:.4g}" for weight in counted[key]))
         for layer in (layer for definition in definitions for layer in definition.proto.layer):
             if (layer.name, layer.type) == (spec.name, spec.type):
@@ -59,11 +56,9 @@ def weight_classes(definitions: Sequence[Definition], feed: Feed) -> None:
 
 
 def _labels(feed: Feed, top: str) -> Iterable[Array]:
-    stream = next((stream for stream in feed.streams if top in stream.samples.layer.top), None)
-    if stream is None:
+    if (stream := feed.stream_of(top)) is None:
         raise CaffeCompatError(f"median_frequency_weights needs {top!r} to come straight from a data layer")
-    samples, column = stream.samples, list(stream.samples.layer.top).index(top)
     with located(stream.place):
-        indices = spread(len(samples), _COUNTED_SAMPLES)
-        labels = in_threads(lambda index: samples.sample(index, np.random.default_rng(index))[column], indices)
+        indices = spread(len(stream.samples), _COUNTED_SAMPLES)
+        labels = in_threads(lambda index: stream.samples.top(top, index, seed=index), indices)
         yield from with_progress(labels, len(indices), "Counting classes")

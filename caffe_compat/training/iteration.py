@@ -101,8 +101,7 @@ class Iteration:
         self.forward = _Forward(fed.net, solver, device)
         self.updater = Updater(solver, fed.net.params, device)
         self.differentiated = [param.tensor for param in fed.net.params if param.tensor.requires_grad]
-        # The SegNet fork's BN overwrites its gradient where other layers add to theirs.
-        self.overwritten = [param.tensor for param in fed.net.params if param.layer.spec.type == "BN"]
+        self.overwritten = [param.tensor for param in fed.net.params if param.layer.overwrites_gradients]
         self.parallel: DistributedDataParallel | None = None
 
     def join_processes(self) -> None:

@@ -15,7 +15,7 @@ from caffe_compat.schema.definition import Definition, define, read_definition
 from caffe_compat.schema.messages import Message, copied, describe, pb
 from caffe_compat.schema.shapes import show_shape
 from caffe_compat.schema.state import active_layers
-from caffe_compat.training.settings import Settings, assign
+from caffe_compat.training.settings import NET_FIELDS, Settings, assign
 
 
 @dataclass
@@ -47,7 +47,7 @@ def definitions(settings: Settings, weight_types: Collection[str] = ()) -> list[
             return read_definition(locate(source, settings.origin), settings.dialect, weight_types)
         return define(source, settings.origin, settings.dialect, weight_types)
 
-    field = next(name for name in ("net", "net_param", "train_net", "train_net_param") if solver.HasField(name))
+    field = next(filter(solver.HasField, NET_FIELDS))
     train = read(getattr(solver, field))
     tests = [read(source) for source in (*solver.test_net_param, *solver.test_net)]
     if field in ("net", "net_param"):
@@ -63,7 +63,7 @@ def definitions(settings: Settings, weight_types: Collection[str] = ()) -> list[
         found[0].proto.debug_info |= solver.debug_info
         apply_changes(found, solver.set)
         _move_data(found, settings)
-        _freeze_behaviour(found, solver.freeze)
+        _freeze_behaviour(found[0], solver.freeze)
     return found
 
 
@@ -126,21 +126,28 @@ def _move_data(nets: Sequence[Definition], settings: Settings) -> None:
     training, testing = training + followers, [layer for layer in testing if layer not in followers]
     if settings.stage_data:
         relocate(training, settings.stage_data)
-        for layer in (layer for layer in training if layer.type == "SceneData"):
-            layer.scene_data_param.ClearField("split")  # it was the other data set's
+        for scenes in _scene_settings(training):
+            scenes.ClearField("split")  # it was the other data set's
     for field, layers in (("split", training), ("flow", training + testing)):
         if (value := getattr(settings, field)) is not None:
-            if not any(layer.type == "SceneData" for layer in layers):
+            if not _scene_settings(layers):
                 raise CaffeCompatError(f"{field} is a setting of SceneData layers, and the network has none")
-            for layer in (layer for layer in layers if layer.type == "SceneData"):
-                setattr(layer.scene_data_param, field, value)
+            for scenes in _scene_settings(layers):
+                setattr(scenes, field, value)
 
 
-def _freeze_behaviour(nets: Sequence[Definition], patterns: Sequence[str]) -> None:
+def _scene_settings(layers: Sequence[Message]) -> list[Message]:
+    return [layer.scene_data_param for layer in layers if layer.HasField("scene_data_param")]
+
+
+def frozen_names(net: Definition, patterns: Sequence[str]) -> set[str]:
+    return matching(patterns, dict.fromkeys(layer.name for layer in net.proto.layer), "layer to freeze")
+
+
+def _freeze_behaviour(net: Definition, patterns: Sequence[str]) -> None:
     """Frozen layers act as in testing: statistics stay as they are, and nothing drops out."""
-    layers = nets[0].proto.layer
-    frozen = matching(patterns, dict.fromkeys(layer.name for layer in layers), "layer to freeze")
-    for layer in layers:
+    frozen = frozen_names(net, patterns)
+    for layer in net.proto.layer:
         if layer.name in frozen and layer.bottom:
             layer.phase = pb.TEST
             if layer.HasField("batch_norm_param"):
@@ -148,7 +155,7 @@ def _freeze_behaviour(nets: Sequence[Definition], patterns: Sequence[str]) -> No
 
 
 def freeze_weights(net: Net, patterns: Sequence[str]) -> None:
-    frozen = matching(patterns, {layer.name for layer in net.definition.proto.layer}, "layer to freeze")
+    frozen = frozen_names(net.definition, patterns)
     blobs = {blob for step in net.steps if step.layer.spec.name in frozen for blob in step.layer.blobs}
     for param in net.params:
         if param.tensor in blobs:

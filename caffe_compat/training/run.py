@@ -24,7 +24,6 @@ from caffe_compat.training.settings import Settings, read_settings
 from caffe_compat.training.snapshots import latest_state, read_state, snapshot_iteration
 from caffe_compat.training.solver import Solver
 from caffe_compat.training.start import layer_types, weight_files
-from caffe_compat.training.statistics import uses_batch_statistics
 
 logger = logging.getLogger(__name__)
 
@@ -111,8 +110,8 @@ def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: 
             _descend(solver, watch)
         if solver.team.leads:
             write_weights(result, solver.result(for_inference=last))
-            layers = (step.layer for step in solver.net.steps if step.layer.spec.type == "BN")
-            folded = last and any(map(uses_batch_statistics, layers))
+            meters = (step.layer.statistics_meter() for step in solver.net.steps)
+            folded = last and any(meter and meter.folds for meter in meters)
             logger.info("Wrote %s%s", result, ", for BN layers with bn_mode: INFERENCE" * folded)
         solver.team.from_leader(None)  # the next stage reads it
         if not only_fitted:

@@ -347,13 +347,11 @@ class Solver:
             torch._foreach_copy_(self.iteration.updater.weights, self._average)
         weights = weights_of(self.net)
         weights.blobs = {key: [blob.copy() for blob in blobs] for key, blobs in weights.blobs.items()}
-        types = ["BN"] if for_inference else []
-        if self._average or self.param.HasField("statistics_iter"):
-            types.append("BatchNorm")
+        stale = bool(self._average) or self.param.HasField("statistics_iter")
         precision, count = self.param.precision, self.param.statistics_iter
         with arithmetic(precision, self.device), lower_precision(precision, self.device), self._own_random_state():
             seed_layers(self.device, self._seed(2))
-            weights.blobs |= measured_blobs(self.net, self.batches(count), count, types)
+            weights.blobs |= measured_blobs(self.net, self.batches(count), count, stored=stale, folded=for_inference)
         self._require_finite(weights)
         return weights
 

@@ -5,15 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from caffe_compat.converters.weights.fitting import apply_weights, weighted_layers
 from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.locations import locate
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
-from caffe_compat.layers.fillers import bilinear_kernel
 from caffe_compat.net import Net
 
 logger = logging.getLogger(__name__)
@@ -66,27 +63,12 @@ def load_start(net: Net, files: Sequence[Weights], partial: bool = False, widen:
         logger.info("From their fillers: %s", listing(fresh))
 
 
-@torch.no_grad()
 def fill_frozen_upsampling(net: Net) -> None:
-    """A frozen Deconvolution of zeros blocks all learning. HED and FCN count on a script to make it bilinear."""
+    """Let each layer whose weights are frozen at zero replace them."""
     filled = []
     for param in net.params:
-        spec, filters = param.layer.spec, param.tensor
-        if spec.type != "Deconvolution" or param.index or param.lr_mult or filters.any():
-            continue
-        channels, per_group = filters.shape[:2]
-        with net.blaming(spec):
-            if (
-                filters.ndim != 4
-                or filters.shape[2] != filters.shape[3]
-                or spec.convolution_param.num_output != channels
-            ):
-                raise CaffeCompatError(
-                    "its weights are all zero and frozen, so nothing can be learned through it; "
-                    "give it a weight_filler, or an lr_mult above 0"
-                )
-        for channel in range(channels):
-            filters[channel, channel % per_group] = bilinear_kernel(filters.shape[3])
-        filled.append(repr(spec.name))
+        with net.blaming(param.layer.spec):
+            if not (param.index or param.lr_mult or param.tensor.any()) and param.layer.replace_frozen_zeros():
+                filled.append(repr(param.layer.spec.name))
     if filled:
         logger.info("Filled the frozen all-zero Deconvolution %s with bilinear weights", listing(filled))

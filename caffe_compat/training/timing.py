@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from caffe_compat.layers.base import Source
 from caffe_compat.net import Step, laid_out
 from caffe_compat.training.iteration import arithmetic, lower_precision
 from caffe_compat.training.nets import FedNet
@@ -54,7 +53,7 @@ def _time_pass(fed: FedNet, precision: str, share: int) -> list[LayerTime]:
     with timed(next(readers, LayerTime("", "")), "forward"):
         blobs = laid_out(blobs | next(fed.feed))
     for row, step in zip(rows, net.steps, strict=True):
-        if isinstance(step.layer, Source):
+        if step.layer.is_source:
             continue
         bottoms = [blobs[name].detach().requires_grad_(blobs[name].requires_grad) for name in step.bottoms]
         with lower_precision(precision, device), timed(row, "forward"):

@@ -42,7 +42,7 @@ def adapted(weights: Weights, net: Net) -> Weights:
         weights = refolded(weights, first, IMAGENET, colours)
     blobs = dict(weights.blobs)
     for key, step in steps.items():  # a convolution before a BatchNorm has a bias only in some networks
-        if step.layer.spec.type == "Convolution" and len(step.layer.blobs) == 2 and len(blobs.get(key, ())) == 1:
+        if step.layer.convolves() and len(step.layer.blobs) == 2 and len(blobs.get(key, ())) == 1:
             blobs[key] = [*blobs[key], np.zeros(len(step.layer.blobs[1]), np.float32)]
     return replace(weights, blobs=blobs, imagenet_layer="")
 
@@ -74,7 +74,7 @@ def widened(weights: Weights, net: Net, donor: Weights | None = None) -> Weights
     """
     blobs = dict(weights.blobs)
     for key, step in weighted_steps(net).items():
-        if step.layer.spec.type != "Convolution" or key not in blobs or _input_behind(net, step) is None:
+        if not step.layer.convolves() or key not in blobs or _input_behind(net, step) is None:
             continue
         (stored, *rest), wanted = blobs[key], tuple(step.layer.blobs[0].shape)
         if stored.shape == wanted or (stored.shape[:1], stored.shape[2:]) != (wanted[:1], wanted[2:]):
@@ -102,7 +102,7 @@ def _input_behind(net: Net, step: Step) -> str | None:
     position = next(index for index, other in enumerate(net.steps) if other is step)
     for earlier in reversed(net.steps[:position]):
         if blob in earlier.tops and earlier.bottoms:
-            if earlier.layer.spec.type not in ("Concat", "Split", "Pooling"):
+            if earlier.layer.preserves != "values":
                 return None
             blob = earlier.bottoms[0]
     return blob if blob in net.inputs else None

@@ -107,7 +107,7 @@ def _matched(net: Net, weights: Weights) -> tuple[Fit, dict[torch.Tensor, Blob]]
             if not all(np.isfinite(blob).all() for blob in stored):
                 raise CaffeCompatError(f"{weights.origin}: layer {key!r} has NaN or infinite weights")
             fit.loaded.append(key)
-            if _lacks_counter(layer, stored):
+            if layer.ignores_stored(stored):
                 fit.uncounted.append(key)
             copies |= {tensor: blob for tensor, _, blob in given}
         else:
@@ -120,11 +120,6 @@ def _matched(net: Net, weights: Weights) -> tuple[Fit, dict[torch.Tensor, Blob]]
     fit.left_over = [key for key in weights.blobs if key not in layers and key not in elsewhere]
     fit.unset = [param for param in net.params if param.tensor not in copies]
     return fit, copies
-
-
-def _lacks_counter(layer: Layer, stored: list[Blob]) -> bool:
-    """BVLC Caffe writes a BatchNorm's counter as 0 only beside sums of 0. NVCaffe never reads the counter."""
-    return layer.spec.type == "BatchNorm" and any(blob.any() for blob in stored[:2]) and not stored[-1].any()
 
 
 def misfit(net: Net, weights: Weights, fit: Fit) -> CaffeCompatError | None:
