@@ -1,4 +1,4 @@
-"""Printing in which users' text stays text."""
+"""Printing text and tables, with control characters escaped."""
 
 from collections.abc import Iterable, Sequence
 

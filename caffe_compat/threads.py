@@ -1,4 +1,4 @@
-"""Spreading work that releases the GIL over all cores, and carrying on without those threads after a fork."""
+"""A parallel map for work that releases the GIL, and locks and thread pools that survive a fork."""
 
 import ctypes
 import os

@@ -20,9 +20,9 @@ from caffe_compat.data.truth import read_true_flow
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.evaluation.reading import require_size
 from caffe_compat.media import Array
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.images import read_image, read_map
 from caffe_compat.media.inputs import check_input, needs, network_input, role_of
-from caffe_compat.media.moment import Moment
 from caffe_compat.schema.messages import Message, copied, pb
 
 _BOUNDARIES = ("MOTION_BOUNDARIES", "OBJECT_BOUNDARIES")
@@ -117,10 +117,10 @@ class SceneSamples(Samples):
         source, scene = self._locate(index)
         image = read_image(scene.image)
         draw = source.augmenter.draw(rng, image.shape)
-        moment = self._moment(source, scene, image, draw)
+        pair = self._frame_pair(source, scene, image, draw)
         roles = {role_of(info) for info in self.inputs.values()} & {"MOTION_BOUNDARY", "THREE_EDGES"}
         maps = {role: draw.soft(_read_maps(source, scene, image, role)) for role in roles}
-        tops = {top: network_input(moment, info, maps, compact=True) for top, info in self.plain_inputs.items()}
+        tops = {top: network_input(pair, info, maps, compact=True) for top, info in self.plain_inputs.items()}
         for top, kind in self.labels.items():
             tops[top] = self._label(kind, source, scene, image, draw, rng)
             self._require_heeded(top, tops[top], scene)
@@ -136,11 +136,11 @@ class SceneSamples(Samples):
         height, width = np.subtract(sample[0].shape[1:], (13 * turn % 32, (21 * turn + 31) % 32))
         return [array[:, :height, :width] for array in sample]
 
-    def _moment(self, source: SceneSource, scene: Scene, image: Array, draw: Draw) -> Moment:
+    def _frame_pair(self, source: SceneSource, scene: Scene, image: Array, draw: Draw) -> FramePair:
         picture = draw.picture(image)
         if source.settings.still:
             rest = np.zeros((*draw.size, 2), np.float32)
-            return Moment(picture, picture, picture, flow=rest, reverse_flow=rest, backward_flow=rest)
+            return FramePair(picture, picture, picture, flow=rest, reverse_flow=rest, backward_flow=rest)
 
         def frame(path: Path | None, *uses: str) -> tuple[Path, Array] | None:
             if path and source.needs_neighbour(self.needs & {*uses}):
@@ -162,7 +162,7 @@ class SceneSamples(Samples):
             for number, (neighbour, need) in enumerate(((following, "next_image"), (previous, "previous_image")), 1)
         )
         turned = {name: draw.flow(flow) for name, flow in flows.items()}
-        return Moment(picture, *neighbours, **turned)  # type: ignore[arg-type]
+        return FramePair(picture, *neighbours, **turned)  # type: ignore[arg-type]
 
     def _label(
         self, kind: str, source: SceneSource, scene: Scene, image: Array, draw: Draw, rng: np.random.Generator

@@ -100,7 +100,7 @@ def evaluate(
 
 
 def known_classes(truths: Sequence[Path]) -> Sequence[str] | None:
-    """The classes of a public data set that its folder's name and its labels give away."""
+    """The class names of a public data set, recognised by its folder's name and its labels."""
     in_camvid = all(path.absolute().parent.name.lower() in CAMVID_FOLDERS for path in truths)
     if in_camvid and max(read_regions(path).max() for path in sample_of(truths)) == len(CAMVID_CLASSES):
         logger.info("The truth is read as CamVid's: %d classes, then void", len(CAMVID_CLASSES))
@@ -164,21 +164,21 @@ def _score_boundary_files(
             soft = settings.bright(soft)
             return (
                 count_matches(soft, truth, settings.protocol),
-                _oddity(soft, settings),
+                _map_warning(soft, settings),
                 line_width(truth.annotators[0]),
             )
 
-    counts, oddities, widths = zip(*in_threads(count, pairs), strict=True)
+    counts, warnings, widths = zip(*in_threads(count, pairs), strict=True)
     warn_of_thick_truth(widths, settings.protocol)
-    for oddity in filter(None, dict.fromkeys(oddities)):
-        odd = [pair.prediction for pair, found in zip(pairs, oddities, strict=True) if found == oddity]
-        if oddity == _INVERTED or len(odd) > len(pairs) / 2:
-            logger.warning("%d of %d maps, such as %s, %s", len(odd), len(pairs), odd[0], oddity)
+    for warning in filter(None, dict.fromkeys(warnings)):
+        affected = [pair.prediction for pair, found in zip(pairs, warnings, strict=True) if found == warning]
+        if warning == _INVERTED or len(affected) > len(pairs) / 2:
+            logger.warning("%d of %d maps, such as %s, %s", len(affected), len(pairs), affected[0], warning)
     return BoundaryScores(counts, settings.protocol, [pair.name for pair in pairs])
 
 
-def _oddity(soft: Array, settings: Settings) -> str | None:
-    """What suggests that a map is not what the settings take it for."""
+def _map_warning(soft: Array, settings: Settings) -> str | None:
+    """A warning if the map does not seem to suit the settings."""
     if np.count_nonzero(soft > 0.5) > 0.6 * soft.size:
         return _INVERTED
     if 0 < soft.max() < settings.protocol.levels[0]:

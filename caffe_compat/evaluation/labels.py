@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.counting import check_same_size
-from caffe_compat.evaluation.scores import Floats, side_by_side
+from caffe_compat.evaluation.scores import Floats, zip_with_truth
 from caffe_compat.threads import in_threads
 
 BAND = 5
@@ -97,7 +97,7 @@ def score_labels(
     `classes` is their number or their names, and true labels beyond them are void, as are those in `ignore`. Without
     it every label that occurs is a class, except 255. Maps that hold only 0 and 255 are read as 0 and 1.
     """
-    tallies = in_threads(lambda pair: tally_labels(*pair, band), side_by_side(predictions, truths))
+    tallies = in_threads(lambda pair: tally_labels(*pair, band), zip_with_truth(predictions, truths))
     return sum_tallies(tallies, classes, ignore, band)
 
 

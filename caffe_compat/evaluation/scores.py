@@ -15,7 +15,7 @@ from caffe_compat.threads import in_threads
 
 Floats = NDArray[np.float64]
 Prediction = TypeVar("Prediction")
-Answer = TypeVar("Answer")
+GroundTruth = TypeVar("GroundTruth")
 
 
 def f_measure(recall: Any, precision: Any) -> Any:
@@ -150,11 +150,13 @@ def score_boundaries(maps: Iterable[NDArray[Any]], truths: Iterable[TruthLike], 
     A truth is a `Truth`, a binary map, or several binary maps. The keywords are the fields of `Protocol`.
     """
     settings = Protocol(**protocol)
-    counts = in_threads(lambda pair: count_matches(*pair, settings), side_by_side(maps, truths))
+    counts = in_threads(lambda pair: count_matches(*pair, settings), zip_with_truth(maps, truths))
     return BoundaryScores(list(counts), settings)
 
 
-def side_by_side(predictions: Iterable[Prediction], truths: Iterable[Answer]) -> Iterable[tuple[Prediction, Answer]]:
+def zip_with_truth(
+    predictions: Iterable[Prediction], truths: Iterable[GroundTruth]
+) -> Iterable[tuple[Prediction, GroundTruth]]:
     for number, (prediction, truth) in enumerate(zip_longest(predictions, truths), 1):
         if prediction is None or truth is None:
             raise CaffeCompatError(f"picture {number} has no {'prediction' if prediction is None else 'truth'}")

@@ -13,7 +13,7 @@ _Request = tuple[dict[str, Array], Future[Array]]
 
 
 class Batcher:
-    """One run at a time. The thread whose turn it is takes along the waiting requests that have its size."""
+    """Runs the engine from one thread at a time, with the waiting requests of the same size as one batch."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

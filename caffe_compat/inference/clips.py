@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 VIDEO_FRAME_NUMBER = re.compile(r"_\d{6,}$")
 _READABLE = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-# Drawings, icons, depth maps and bare video streams: worth a word, but seldom meant as inputs.
+# Drawings, icons, depth maps and bare video streams are seldom meant as inputs, so they only get a warning.
 _PASSED_OVER = {
     ".svg",
     ".eps",
@@ -72,7 +72,7 @@ class Frame:
 
 
 @dataclass
-class Clip:
+class InputClip:
     """One video, or pictures that follow each other. `names` has one entry for each of `files`."""
 
     files: list[Path]
@@ -102,7 +102,7 @@ class Clip:
             return None
 
 
-def find_clips(inputs: Sequence[PathLike], output: Path | None = None) -> list[Clip]:
+def find_clips(inputs: Sequence[PathLike], output: Path | None = None) -> list[InputClip]:
     """Files, folders (with their subfolders) and glob patterns as clips. Nothing found under `output` is an input."""
     if "" in inputs:  # as from an unset variable; Path would take it for the working folder
         raise CaffeCompatError("an input's name is empty")
@@ -117,7 +117,7 @@ def find_clips(inputs: Sequence[PathLike], output: Path | None = None) -> list[C
         runs = [[each for each in run if first_run[_absolute(each[0])] == index] for index, run in enumerate(runs)]
     names = iter(_distinct_names([each for run in runs for each in run]))
     runs = [run for run in runs if run]
-    return [Clip([path for path, _ in run], [next(names) for _ in run], alone=len(runs) == 1) for run in runs]
+    return [InputClip([path for path, _ in run], [next(names) for _ in run], alone=len(runs) == 1) for run in runs]
 
 
 def _absolute(path: Path) -> Path:

@@ -7,7 +7,7 @@ from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.inference.detector import Detector
 from caffe_compat.inference.frame_model import FrameModel
 from caffe_compat.inference.jobs import Job
-from caffe_compat.inference.running import Task, run
+from caffe_compat.inference.running import FrameTask, run
 from caffe_compat.inference.segmenter import Segmenter
 from caffe_compat.inference.shots import Shot
 from caffe_compat.media import Array
@@ -77,9 +77,11 @@ def flow(
 
     run(
         job,
-        Task(compute, write_image if colored or job.suffix == ".npy" else write_flow, neighbours=True, skips_last=True),
+        FrameTask(
+            compute, write_image if colored or job.suffix == ".npy" else write_flow, neighbours=True, skips_last=True
+        ),
     )
 
 
-def _task(model: FrameModel, compute: Callable[[Shot], Array], write: Callable[[Path, Array], None]) -> Task:
-    return Task(compute, write, model.needs_motion, on_gpu=model.device != "cpu", also_reads=model.given_files)
+def _task(model: FrameModel, compute: Callable[[Shot], Array], write: Callable[[Path, Array], None]) -> FrameTask:
+    return FrameTask(compute, write, model.needs_motion, on_gpu=model.device != "cpu", also_reads=model.given_files)

@@ -15,8 +15,8 @@ from caffe_compat.inference.network import Maps, UnsuitableModel
 from caffe_compat.inference.output_maps import Size
 from caffe_compat.inference.preprocessing import check_size
 from caffe_compat.media import Map, Picture
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.images import resize, to_bytes
-from caffe_compat.media.moment import Moment
 from caffe_compat.media.pictures import overlay_map
 from caffe_compat.models import ModelSource
 
@@ -70,10 +70,10 @@ class Detector(FrameModel):
                 "probability: add --sigmoid if it holds logits, or write its plain values with --format npy"
             )
 
-    def _result(self, moment: Moment, maps: Maps) -> Map:
-        boundaries, finest = self._at_scale(moment, maps, self.scales[0])
+    def _result(self, pair: FramePair, maps: Maps) -> Map:
+        boundaries, finest = self._at_scale(pair, maps, self.scales[0])
         for scale in self.scales[1:]:
-            more, resolution = self._at_scale(moment, maps, scale)
+            more, resolution = self._at_scale(pair, maps, scale)
             boundaries, finest = boundaries + more, max(finest, resolution)
         if len(self.scales) > 1:
             boundaries /= len(self.scales)
@@ -85,11 +85,11 @@ class Detector(FrameModel):
             boundaries = ((boundaries >= self.threshold) & (boundaries > 0)).astype(np.float32)
         return boundaries
 
-    def _at_scale(self, moment: Moment, maps: Maps, scale: float) -> tuple[Map, Size]:
-        height, width = moment.image.shape[:2]
+    def _at_scale(self, pair: FramePair, maps: Maps, scale: float) -> tuple[Map, Size]:
+        height, width = pair.image.shape[:2]
         size = max(1, round(height * scale)), max(1, round(width * scale))
         check_size(*size)
-        boundaries, resolution = self.network.map(moment.resized(*size), maps, self.channel, self.sigmoid)
+        boundaries, resolution = self.network.map(pair.resized(*size), maps, self.channel, self.sigmoid)
         return resize(boundaries, height, width), resolution
 
 

@@ -12,7 +12,7 @@ from caffe_compat.files import PathLike
 from caffe_compat.inference.network import Network, UnsuitableModel
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import DIS_METHODS, FlowEstimator, dis_flow
-from caffe_compat.media.moment import Moment
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.models import ModelSource, built_in_models
 
 RAFT_SIZES = {"raft": "large", "raft-large": "large", "raft-small": "small"}
@@ -60,7 +60,7 @@ class NetworkFlow:
 
     def __call__(self, first: Picture, second: Picture) -> Flow:
         network, (height, width) = self.network, first.shape[:2]
-        output = network.run(Moment(first, second))
+        output = network.run(FramePair(first, second))
         if (count := len(output.values)) != 2:
             raise UnsuitableModel(f"{network.origin}: flow has 2 channels, but {network.output!r} has {count}")
         stretches = width / (network.info.width or width), height / (network.info.height or height)

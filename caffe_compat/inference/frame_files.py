@@ -7,7 +7,7 @@ import numpy as np
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, visible_files
-from caffe_compat.inference.clips import Clip
+from caffe_compat.inference.clips import InputClip
 from caffe_compat.inference.shots import Shot
 from caffe_compat.media import Array, Flow, size_text
 from caffe_compat.media.flow_files import FLOW_SUFFIXES, read_flow
@@ -45,7 +45,7 @@ class FrameFiles:
             return path
         raise CaffeCompatError(f"{self.folder} has no {shot.at(step).name}{self.suffix}")
 
-    def _go_in_order(self, clip: Clip) -> bool:
+    def _go_in_order(self, clip: InputClip) -> bool:
         if clip.files[0] not in self._in_order:
             names = [clip.frame_name(0), clip.frame_name(1)] if clip.is_video else clip.names
             unnamed = clip.alone and self._by_name.keys().isdisjoint(names)

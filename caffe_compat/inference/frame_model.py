@@ -13,15 +13,15 @@ from caffe_compat.files import PathLike
 from caffe_compat.inference.clips import Frame, find_clips
 from caffe_compat.inference.flow_estimators import METHODS, open_flow
 from caffe_compat.inference.frame_files import FlowFiles, MapFiles
-from caffe_compat.inference.network import MapMaker, Maps, Network, as_seen, map_inputs, map_model
+from caffe_compat.inference.network import MapMaker, Maps, Network, at_network_size, map_inputs, map_model
 from caffe_compat.inference.preprocessing import Preprocessing
 from caffe_compat.inference.shots import Shot, overlapped, readable, shots
 from caffe_compat.media import Array, Flow, Picture
 from caffe_compat.media.flow import DIS_METHODS, FlowEstimator
 from caffe_compat.media.flow_files import read_flow
+from caffe_compat.media.frame_pair import FLOWS, FramePair
 from caffe_compat.media.images import ImageLike, as_picture
 from caffe_compat.media.inputs import role_of
-from caffe_compat.media.moment import FLOWS, Moment
 from caffe_compat.models import ModelSource, built_in_models
 
 
@@ -117,7 +117,7 @@ class FrameModel(ABC):
             return self._process(shot, following, readable(shot.previous) if looks_back else None)
 
     @abstractmethod
-    def _result(self, moment: Moment, maps: Maps) -> Array: ...
+    def _result(self, pair: FramePair, maps: Maps) -> Array: ...
 
     def _process(
         self, shot: Shot, following: Picture | None, previous: Picture | None, flow: Flow | None = None
@@ -125,12 +125,12 @@ class FrameModel(ABC):
         if flow is None and self._flow_files:
             flow = self._flow_files.read(shot)
         estimate = self._estimate or self.network.estimate
-        moment = Moment(shot.frame.image, following, previous, flow=flow, estimate=estimate)
+        pair = FramePair(shot.frame.image, following, previous, flow=flow, estimate=estimate)
         maps = {self._map_files.role: self._map_files.read(shot)} if self._map_files else {}
         for maker in self._map_makers:
-            seen = as_seen(moment, self.network.info)
+            seen = at_network_size(pair, self.network.info)
             maps[maker.role] = maker(seen.with_estimator(self._estimate or maker.network.estimate))
-        return self._result(moment, maps)
+        return self._result(pair, maps)
 
     def _open_boundaries(
         self, choice: PathLike | None, weights: PathLike | None, device: str | None, precision: Precision

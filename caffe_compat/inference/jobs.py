@@ -13,7 +13,7 @@ from caffe_compat.files import (
     refuse_replacing,
     visible_files,
 )
-from caffe_compat.inference.clips import VIDEO_FRAME_NUMBER, Clip, find_clips
+from caffe_compat.inference.clips import VIDEO_FRAME_NUMBER, InputClip, find_clips
 from caffe_compat.media.images import IMAGE_SUFFIXES
 from caffe_compat.media.video import DEFAULT_RATE, ENCODERS, VIDEO_SUFFIXES
 
@@ -105,5 +105,5 @@ class Job:
         return [self.target(name) for name in names]
 
 
-def _folder_name(clip: Clip) -> str:
+def _folder_name(clip: InputClip) -> str:
     return clip.names[0].rpartition("/")[0] or clip.files[0].parent.resolve().name

@@ -1,4 +1,4 @@
-"""A network as a function of a frame among its neighbours."""
+"""Running a network on a frame pair."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -17,9 +17,9 @@ from caffe_compat.inference.output_maps import OutputMaps, Size, place
 from caffe_compat.inference.preprocessing import Preprocessing, resolve_info
 from caffe_compat.media import Array, Map, Picture, size_text
 from caffe_compat.media.flow import DIS_METHODS, FlowEstimator, dis_flow
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.images import resize
 from caffe_compat.media.inputs import needs, network_input, role_of
-from caffe_compat.media.moment import Moment
 from caffe_compat.models import ModelSource
 from caffe_compat.schema.messages import Message
 from caffe_compat.threads import ProcessLock
@@ -31,12 +31,12 @@ _BOX_LAYERS = ("DetectionOutput", "PriorBox")
 
 
 class UnsuitableModel(CaffeCompatError):
-    """The fault lies with the model or the options, so other pictures would fare no better."""
+    """An error in the model or the options. It would recur for every picture, so it ends a job."""
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    """What opens a network's engine, in this process or another."""
+class _EngineArguments:
+    """The arguments of `open_engine`, kept so that another process can open the engine again."""
 
     source: ModelSource
     device: str | None
@@ -54,10 +54,10 @@ class _Recipe:
 
 
 @lru_cache(maxsize=4)  # a pool pickles its function anew for each task
-def _reopened(recipe: _Recipe, digests: tuple[str | None, ...]) -> Batcher:
-    if recipe.digests() != digests:
-        raise UnsuitableModel(f"{recipe.source.path}: the model's files have changed or gone since it was loaded")
-    return recipe.open()
+def _reopened(arguments: _EngineArguments, digests: tuple[str | None, ...]) -> Batcher:
+    if arguments.digests() != digests:
+        raise UnsuitableModel(f"{arguments.source.path}: the model's files have changed or gone since it was loaded")
+    return arguments.open()
 
 
 class Network:
@@ -73,9 +73,9 @@ class Network:
     ) -> None:
         overrides = overrides or Preprocessing()
         self.origin = source.path.parent.name if source.built_in else str(source.path)
-        recipe = _Recipe(source, device, precision, blob, overrides)
-        self._opened: Batcher | None = recipe.open()
-        self._recipe, self._digests = replace(recipe, source=source.absolute()), recipe.digests()
+        arguments = _EngineArguments(source, device, precision, blob, overrides)
+        self._opened: Batcher | None = arguments.open()
+        self._arguments, self._digests = replace(arguments, source=source.absolute()), arguments.digests()
         self._lock = ProcessLock()
         self.info = resolve_info(self.engine.signature, str(source.path), overrides)
         self.output = next(iter(self.engine.signature.outputs))
@@ -95,32 +95,32 @@ class Network:
     @property
     def _batcher(self) -> Batcher:
         with self._lock:
-            self._opened = self._opened or _reopened(self._recipe, self._digests)
+            self._opened = self._opened or _reopened(self._arguments, self._digests)
             return self._opened
 
-    def run(self, moment: Moment, maps: Maps | None = None) -> OutputMaps:
-        moment = as_seen(moment, self.info)
-        moment.estimate_together(self.needs)
-        output = self._batcher(_blobs(self.info, moment, maps or {}))
+    def run(self, pair: FramePair, maps: Maps | None = None) -> OutputMaps:
+        pair = at_network_size(pair, self.info)
+        pair.estimate_together(self.needs)
+        output = self._batcher(_blobs(self.info, pair, maps or {}))
         output = output[None] if output.ndim == 2 else output
         if output.ndim != 3:
             raise UnsuitableModel(f"{self.origin}: {self.output!r} has the shape {output.shape}, so it is no map")
         if not np.isfinite(output.sum(dtype=np.float64)):
             raise CaffeCompatError(f"{self.origin}: {self.output!r} holds NaN or infinite values")
-        size = moment.image.shape[:2]
+        size = pair.image.shape[:2]
         placement = place(output.shape[1:], size, self.engine.signature.placements.get(self.output))
         if placement is None:
             raise CaffeCompatError(
                 f"{self.origin}: {self.output!r} is {size_text(output[0])}, which does not line up with its input "
-                f"of {size_text(moment.image)}, so it is no map of the picture; pick a --blob that is"
+                f"of {size_text(pair.image)}, so it is no map of the picture; pick a --blob that is"
             )
         return OutputMaps(output, size, placement)
 
     def map(
-        self, moment: Moment, maps: Maps | None = None, channel: int | None = None, sigmoid: bool = False
+        self, pair: FramePair, maps: Maps | None = None, channel: int | None = None, sigmoid: bool = False
     ) -> tuple[Map, Size]:
         """One channel of the output at the frame's size, and the resolution at which the network found it."""
-        output = self.run(moment, maps)
+        output = self.run(pair, maps)
         count = len(output.values)
         if (count > 1) if channel is None else not 0 <= channel < count:
             raise UnsuitableModel(
@@ -130,7 +130,7 @@ class Network:
         values = output.values[channel or 0]
         if sigmoid or self.gives_logits:
             values = np.tanh(values / 2) / 2 + 0.5  # the sigmoid, in a form that cannot overflow
-        return np.ascontiguousarray(output.resized(values, *moment.image.shape[:2])), output.resolution
+        return np.ascontiguousarray(output.resized(values, *pair.image.shape[:2])), output.resolution
 
     def _refuse_boxes(self) -> None:
         """A table of boxes may have any size, that of a coarse map too."""
@@ -164,25 +164,25 @@ class MapMaker:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_recent": {}}
 
-    def __call__(self, moment: Moment) -> Array:
+    def __call__(self, pair: FramePair) -> Array:
         if self.role == "MOTION_BOUNDARY":
-            return self.network.map(moment)[0]
-        return np.dstack([self._edges(frame) for frame in (moment.previous_image, moment.image, moment.next_image)])
+            return self.network.map(pair)[0]
+        return np.dstack([self._edges(frame) for frame in (pair.previous_image, pair.image, pair.next_image)])
 
     def _edges(self, frame: Picture) -> Map:
         """Every frame is asked for three times, by threads that may be some frames apart."""
         key = hashlib.sha256(np.ascontiguousarray(frame).data).digest() + repr(frame.shape).encode()
         with self._lock:
             if key not in self._recent:
-                self._recent[key] = self.network.map(Moment(frame))[0]
+                self._recent[key] = self.network.map(FramePair(frame))[0]
                 if len(self._recent) > 8:
                     del self._recent[next(iter(self._recent))]
             return self._recent[key]
 
 
-def as_seen(moment: Moment, info: Message) -> Moment:
-    """The moment at the size at which a ModelInfo's network runs."""
-    return moment.resized(info.height, info.width) if info.height else moment
+def at_network_size(pair: FramePair, info: Message) -> FramePair:
+    """The frames at the size at which a ModelInfo's network runs."""
+    return pair.resized(info.height, info.width) if info.height else pair
 
 
 def map_inputs(info: Message) -> list[Message]:
@@ -197,21 +197,21 @@ def map_model(info: Message) -> str:
 def calibration(source: ModelSource, overrides: Preprocessing | None = None) -> Calibration:
     """How sample pictures become this model's inputs, for `fast` precision."""
     overrides = overrides or Preprocessing()
-    makers: dict[str, Callable[[Moment], Array]] = {}
+    makers: dict[str, Callable[[FramePair], Array]] = {}
 
     def prepare(signature: Signature, frame: Picture, next_frame: Picture) -> dict[str, Array]:
         info = resolve_info(signature, str(source.path), overrides)
-        moment = as_seen(Moment(frame, next_frame, estimate=_own_flow(info)), info)
+        pair = at_network_size(FramePair(frame, next_frame, estimate=_own_flow(info)), info)
         makers.update({role_of(each): MapMaker(each, None) for each in map_inputs(info) if role_of(each) not in makers})
-        blobs = _blobs(info, moment, {role: make(moment) for role, make in makers.items()})
+        blobs = _blobs(info, pair, {role: make(pair) for role, make in makers.items()})
         return {name: blob[None].astype(np.float32) for name, blob in blobs.items()}
 
     return Calibration(prepare, repr(overrides))
 
 
-def _blobs(info: Message, moment: Moment, maps: Maps) -> dict[str, Array]:
-    maps = {role: resize(values, *moment.image.shape[:2]) for role, values in maps.items()}
-    return {each.name: network_input(moment, each, maps, compact=True) for each in info.input}
+def _blobs(info: Message, pair: FramePair, maps: Maps) -> dict[str, Array]:
+    maps = {role: resize(values, *pair.image.shape[:2]) for role, values in maps.items()}
+    return {each.name: network_input(pair, each, maps, compact=True) for each in info.input}
 
 
 def _own_flow(info: Message) -> FlowEstimator:

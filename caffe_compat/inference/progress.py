@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from caffe_compat.inference.clips import Clip
+from caffe_compat.inference.clips import InputClip
 
 
 class FrameProgress:
     """Counts frames. It shows only on a terminal, and otherwise does not even import Rich, which is slow to start."""
 
-    def __init__(self, clips: Sequence[Clip], wanted: bool) -> None:
+    def __init__(self, clips: Sequence[InputClip], wanted: bool) -> None:
         self._bar: Any = None
         if wanted and sys.stderr.isatty():
             from rich.console import Console

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.inference.clips import Clip
+from caffe_compat.inference.clips import InputClip
 from caffe_compat.inference.jobs import Job
 from caffe_compat.inference.network import UnsuitableModel
 from caffe_compat.inference.progress import FrameProgress
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Task:
+class FrameTask:
     """What to do with each frame."""
 
     compute: Callable[[Shot], Array]
@@ -32,19 +32,19 @@ class Task:
     also_reads: Sequence[Path] = ()
 
 
-def run(job: Job, task: Task) -> None:
+def run(job: Job, task: FrameTask) -> None:
     """A picture or video that cannot be done is reported and the rest go on; then this raises.
 
     Under torchrun, each process takes its share of the outputs.
     """
     job.check(task.neighbours, task.also_reads)
-    this = _Run(job, task)
-    this.work()
-    this.report()
+    runner = _JobRunner(job, task)
+    runner.work()
+    runner.report()
 
 
-class _Run:
-    def __init__(self, job: Job, task: Task) -> None:
+class _JobRunner:
+    def __init__(self, job: Job, task: FrameTask) -> None:
         self.job, self.task = job, task
         self.rank, self.processes = _place_among_processes()
         self.is_one_picture = len(job.inputs) == 1 and not job.clips[0].is_video
@@ -79,7 +79,7 @@ class _Run:
         self.skipped += is_there
         return not is_there
 
-    def _shots(self, clip: Clip) -> Iterator[Shot]:
+    def _shots(self, clip: InputClip) -> Iterator[Shot]:
         skips_last = self.task.skips_last or (self.job.is_one_file and not self.job.is_video)
         for shot in shots(clip.frames(), clip, self.task.neighbours):
             if not (skips_last and shot.previous and not shot.next):
@@ -123,7 +123,7 @@ class _Run:
             else:
                 self._fail(error)
 
-    def _write_video(self, clip: Clip, target: Path) -> None:
+    def _write_video(self, clip: InputClip, target: Path) -> None:
         def work(shot: Shot) -> tuple[Array | CaffeCompatError, Fraction | None, Fraction | None]:
             return self._attempt(shot), shot.frame.time, shot.frame.duration
 

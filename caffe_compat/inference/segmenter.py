@@ -13,7 +13,7 @@ from caffe_compat.inference.frame_model import FrameModel
 from caffe_compat.inference.network import Maps, UnsuitableModel
 from caffe_compat.inference.output_maps import OutputMaps
 from caffe_compat.media import Labels, Picture
-from caffe_compat.media.moment import Moment
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.pictures import Color, blend, legend, palette
 from caffe_compat.models import ModelSource
 
@@ -69,9 +69,9 @@ class Segmenter(FrameModel):
             self._colors = max(colors, self._colors, key=len)
         return colors
 
-    def _result(self, moment: Moment, maps: Maps) -> Labels:
-        scores = self.network.run(moment, maps)
-        height, width = moment.image.shape[:2]
+    def _result(self, pair: FramePair, maps: Maps) -> Labels:
+        scores = self.network.run(pair, maps)
+        height, width = pair.image.shape[:2]
         if len(scores.values) > 1:
             return _best_class(scores, height, width)
         values = scores.values[0]

@@ -1,11 +1,11 @@
-"""Walking along a clip with each frame's neighbours at hand, and working on several frames at once."""
+"""Iterating over a clip's frames with their neighbours, and processing several frames at once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from caffe_compat.backends.devices import thread_count
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.inference.clips import Clip, Frame
+from caffe_compat.inference.clips import Frame, InputClip
 from caffe_compat.media import Picture
 from caffe_compat.threads import in_threads
 
@@ -22,14 +22,14 @@ class Shot(NamedTuple):
     previous: Frame | None = None
     next: Frame | None = None
     index_in_clip: int = 0
-    clip: Clip | None = None
+    clip: InputClip | None = None
 
     def at(self, step: int) -> Frame:
         """The previous frame for -1 and the next for 1, where there is one; else the shot's own."""
         return (self.frame, self.next, self.previous)[step] or self.frame
 
 
-def shots(frames: Iterable[Frame], clip: Clip | None = None, neighbours: bool = True) -> Iterator[Shot]:
+def shots(frames: Iterable[Frame], clip: InputClip | None = None, neighbours: bool = True) -> Iterator[Shot]:
     if not neighbours:
         yield from (Shot(frame, None, None, index, clip) for index, frame in enumerate(frames))
         return

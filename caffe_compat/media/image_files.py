@@ -60,7 +60,7 @@ def opened(path: PathLike, content: bytes | None = None) -> Iterator[ImageFile]:
     """Reads only the header. With `content`, the path is for messages."""
     with explained("read", path):
         file = Path(path).open("rb") if content is None else io.BytesIO(content)  # noqa: SIM115
-    with file, undamaged(path):
+    with file, decoding_errors_explained(path):
         # By name, because most raw files are TIFF files that open as their thumbnail.
         if kind := UNREADABLE_SUFFIXES.get(Path(path).suffix.lower()):
             raise CaffeCompatError(f"{path}: cannot read {kind} picture files; convert it to PNG or TIFF")
@@ -73,7 +73,7 @@ def opened(path: PathLike, content: bytes | None = None) -> Iterator[ImageFile]:
 
 
 @contextmanager
-def undamaged(name: PathLike) -> Iterator[None]:
+def decoding_errors_explained(name: PathLike) -> Iterator[None]:
     try:
         yield
     except CaffeCompatError:

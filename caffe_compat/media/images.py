@@ -13,7 +13,7 @@ from caffe_compat.files import PathLike, explained, write_bytes
 from caffe_compat.media import Array, Labels, Map, Picture
 from caffe_compat.media.depth import eight_bit
 from caffe_compat.media.image_files import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from caffe_compat.media.image_files import opened, undamaged, upright
+from caffe_compat.media.image_files import decoding_errors_explained, opened, upright
 
 ImageLike = PathLike | Image.Image | Array
 
@@ -48,7 +48,7 @@ def as_picture(source: ImageLike) -> Picture:
     if isinstance(source, str | os.PathLike):
         return read_image(source)
     if isinstance(source, Image.Image):
-        with undamaged(getattr(source, "filename", "") or "the PIL image"):
+        with decoding_errors_explained(getattr(source, "filename", "") or "the PIL image"):
             source = _rgb(upright(source.copy()))
     array = np.asarray(source)
     if array.ndim == 3 and array.shape[2] == 1:

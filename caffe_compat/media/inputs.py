@@ -9,7 +9,7 @@ import numpy as np
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.media import Array, Flow
 from caffe_compat.media.flow import consistency_error, flow_gradient, warp, warping_error
-from caffe_compat.media.moment import Moment
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.pictures import flow_to_color
 from caffe_compat.schema.messages import Message, enum_name
 
@@ -17,11 +17,11 @@ Need = Literal["next_image", "previous_image", "flow", "reverse_flow", "backward
 
 
 class Role(NamedTuple):
-    """`make` gives (H, W) or (H, W, C) from the `needs`, which are a `Moment`'s attributes or another model's maps."""
+    """`make` gives (H, W) or (H, W, C) from the `needs`: a `FramePair`'s attributes or another model's maps."""
 
     channels: int
     needs: tuple[Need, ...]
-    make: Callable[[Moment], Array] | None
+    make: Callable[[FramePair], Array] | None
     is_picture: bool = False
 
 
@@ -29,32 +29,34 @@ def _known(values: Array) -> Array:
     return values if cv2.checkRange(values)[0] else np.nan_to_num(values, nan=0, posinf=0, neginf=0)
 
 
-def _warping_error(moment: Moment, neighbour: Array, flow: Flow) -> Array:
-    return warping_error(moment.image, warp(neighbour, _known(flow)))
+def _warping_error(pair: FramePair, neighbour: Array, flow: Flow) -> Array:
+    return warping_error(pair.image, warp(neighbour, _known(flow)))
 
 
-def _motion_cues(moment: Moment) -> Array:
+def _motion_cues(pair: FramePair) -> Array:
     from caffe_compat.media.motion_cues import motion_cues  # numba is slow to import
 
-    cues = motion_cues(moment.image, moment.next_image, _known(moment.flow), _known(moment.reverse_flow))
+    cues = motion_cues(pair.image, pair.next_image, _known(pair.flow), _known(pair.reverse_flow))
     return cues.transpose(1, 2, 0)
 
 
 ROLES = {
-    "IMAGE": Role(3, (), lambda at: at.image, is_picture=True),
-    "NEXT_IMAGE": Role(3, ("next_image",), lambda at: at.next_image, is_picture=True),
-    "PREVIOUS_IMAGE": Role(3, ("previous_image",), lambda at: at.previous_image, is_picture=True),
-    "COLOR_FLOW": Role(3, ("flow",), lambda at: flow_to_color(at.flow), is_picture=True),
-    "FLOW": Role(2, ("flow",), lambda at: _known(at.flow)),
-    "BACKWARD_FLOW": Role(2, ("backward_flow",), lambda at: _known(at.backward_flow)),
-    "FLOW_GRADIENT": Role(1, ("flow",), lambda at: _known(flow_gradient(at.flow))),
-    "BACKWARD_FLOW_GRADIENT": Role(1, ("backward_flow",), lambda at: _known(flow_gradient(at.backward_flow))),
-    "WARPING_ERROR": Role(1, ("next_image", "flow"), lambda at: _warping_error(at, at.next_image, at.flow)),
+    "IMAGE": Role(3, (), lambda pair: pair.image, is_picture=True),
+    "NEXT_IMAGE": Role(3, ("next_image",), lambda pair: pair.next_image, is_picture=True),
+    "PREVIOUS_IMAGE": Role(3, ("previous_image",), lambda pair: pair.previous_image, is_picture=True),
+    "COLOR_FLOW": Role(3, ("flow",), lambda pair: flow_to_color(pair.flow), is_picture=True),
+    "FLOW": Role(2, ("flow",), lambda pair: _known(pair.flow)),
+    "BACKWARD_FLOW": Role(2, ("backward_flow",), lambda pair: _known(pair.backward_flow)),
+    "FLOW_GRADIENT": Role(1, ("flow",), lambda pair: _known(flow_gradient(pair.flow))),
+    "BACKWARD_FLOW_GRADIENT": Role(1, ("backward_flow",), lambda pair: _known(flow_gradient(pair.backward_flow))),
+    "WARPING_ERROR": Role(1, ("next_image", "flow"), lambda pair: _warping_error(pair, pair.next_image, pair.flow)),
     "BACKWARD_WARPING_ERROR": Role(
-        1, ("previous_image", "backward_flow"), lambda at: _warping_error(at, at.previous_image, at.backward_flow)
+        1,
+        ("previous_image", "backward_flow"),
+        lambda pair: _warping_error(pair, pair.previous_image, pair.backward_flow),
     ),
     "CONSISTENCY_ERROR": Role(
-        1, ("flow", "reverse_flow"), lambda at: consistency_error(_known(at.flow), _known(at.reverse_flow))
+        1, ("flow", "reverse_flow"), lambda pair: consistency_error(_known(pair.flow), _known(pair.reverse_flow))
     ),
     "MOTION_CUES": Role(15, ("next_image", "flow", "reverse_flow"), _motion_cues),
     "MOTION_BOUNDARY": Role(1, ("maps",), None),
@@ -87,7 +89,7 @@ def check_input(info: Message) -> None:
 
 
 def network_input(
-    moment: Moment, info: Message, maps: Mapping[str, Array] | None = None, compact: bool = False
+    pair: FramePair, info: Message, maps: Mapping[str, Array] | None = None, compact: bool = False
 ) -> Array:
     """The float32 (C, H, W) blob for one InputInfo. Unknown flow counts as no motion.
 
@@ -99,7 +101,7 @@ def network_input(
     role = ROLES[name]
     if role.make is None and name not in (maps or {}):
         raise CaffeCompatError(f"input {info.name!r} needs {name} maps, and none were given")
-    values = role.make(moment) if role.make else (maps or {})[name]
+    values = role.make(pair) if role.make else (maps or {})[name]
     planes = _planes(values, enum_name(info, "channels") if role.is_picture else None)
     if compact and not (info.mean or info.scale or info.normalize):
         return np.stack(planes)

@@ -1,4 +1,4 @@
-"""Pictures made to be looked at: colour-coded flow, overlays, coloured label maps and their legend."""
+"""Visualisation: colour-coded flow, overlays, coloured label maps and their legend."""
 
 import colorsys
 from collections.abc import Mapping, Sequence

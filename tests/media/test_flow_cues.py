@@ -6,8 +6,8 @@ from scipy.ndimage import map_coordinates
 
 from caffe_compat import CaffeCompatError
 from caffe_compat.media.flow import DIS_METHODS, consistency_error, dis_flow, flow_gradient, resize_flow, warp
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.inputs import ROLES, channel_count, network_input
-from caffe_compat.media.moment import Moment
 from caffe_compat.media.pictures import flow_to_color, overlay_map, palette
 from caffe_compat.schema.messages import pb
 
@@ -81,47 +81,45 @@ def test_every_role_gives_its_channels_even_from_flow_with_holes(role):
     flow[5, 5] = np.nan
     maps = {"MOTION_BOUNDARY": FLOW[..., 0], "THREE_EDGES": TEXTURE / np.float32(255)}
     described = info(f"role: {role}")
-    blob = network_input(Moment(TEXTURE, shifted(1, 0), flow=flow), described, maps)
+    blob = network_input(FramePair(TEXTURE, shifted(1, 0), flow=flow), described, maps)
     assert blob.shape == (channel_count(described), 96, 128) == (ROLES[role].channels, 96, 128)
     assert blob.dtype == np.float32 and np.isfinite(blob).all()
 
 
 def test_preprocessing_follows_the_networks_channel_order():
-    moment = Moment(TEXTURE)
+    pair = FramePair(TEXTURE)
     expected = (TEXTURE[..., ::-1] - [1.5, 2, 3]) * 0.5
-    assert np.array_equal(network_input(moment, info("mean: [1.5, 2, 3] scale: 0.5")), expected.transpose(2, 0, 1))
-    assert np.array_equal(network_input(moment, info("channels: RGB")), TEXTURE.transpose(2, 0, 1))
-    np.testing.assert_allclose(
-        network_input(moment, info("channels: GREY"))[0], TEXTURE @ [0.299, 0.587, 0.114], atol=1
-    )
+    assert np.array_equal(network_input(pair, info("mean: [1.5, 2, 3] scale: 0.5")), expected.transpose(2, 0, 1))
+    assert np.array_equal(network_input(pair, info("channels: RGB")), TEXTURE.transpose(2, 0, 1))
+    np.testing.assert_allclose(network_input(pair, info("channels: GREY"))[0], TEXTURE @ [0.299, 0.587, 0.114], atol=1)
     with pytest.raises(CaffeCompatError, match="mean must be one finite number or 3, not 1, 2"):
-        network_input(moment, info("mean: [1, 2]"))
+        network_input(pair, info("mean: [1, 2]"))
 
 
 def test_each_flow_runs_the_right_way_and_ends_turn_round():
     def x_of(flow):
         return round(float(np.median(flow[..., 0])))
 
-    middle = Moment(TEXTURE, shifted(3, 0), shifted(-1, 0))
+    middle = FramePair(TEXTURE, shifted(3, 0), shifted(-1, 0))
     middle.estimate_together(["flow", "reverse_flow", "backward_flow", "next_image"])
     assert [x_of(flow) for flow in (middle.flow, middle.reverse_flow, middle.backward_flow)] == [3, -3, -1]
     assert network_input(middle, info("role: WARPING_ERROR"))[0, 8:-8, 8:-8].mean() < 2
     assert network_input(middle, info("role: BACKWARD_WARPING_ERROR"))[0, 8:-8, 8:-8].mean() < 2
-    last = Moment(TEXTURE, previous_image=shifted(-1, 0))
+    last = FramePair(TEXTURE, previous_image=shifted(-1, 0))
     assert x_of(last.flow) == -1 and last.flow is last.backward_flow
     with pytest.raises(CaffeCompatError, match="one picture is not enough"):
-        network_input(Moment(TEXTURE), info("role: FLOW"))
+        network_input(FramePair(TEXTURE), info("role: FLOW"))
     with pytest.raises(CaffeCompatError, match="128x96 and 128x50"):
-        Moment(TEXTURE, TEXTURE[:50])
+        FramePair(TEXTURE, TEXTURE[:50])
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 4), (4, 1), (3, 1), (2, 2)])
 def test_pictures_so_small_that_opencv_might_take_them_for_scalars(size):
     first, second = (np.ascontiguousarray(frame[: size[0], : size[1]]) for frame in (TEXTURE, shifted(5, 5)))
-    moment = Moment(first, second, flow=np.zeros((*size, 2)))
+    pair = FramePair(first, second, flow=np.zeros((*size, 2)))
     for name, role in ROLES.items():
         if role.make and name != "MOTION_CUES":
-            assert network_input(moment, info(f"role: {name}")).shape[1:] == size
-    error = network_input(moment, info("role: WARPING_ERROR"))[0]
+            assert network_input(pair, info(f"role: {name}")).shape[1:] == size
+    error = network_input(pair, info("role: WARPING_ERROR"))[0]
     np.testing.assert_allclose(error, np.abs(first.astype(int) - second).mean(2), atol=1e-4)
     assert np.array_equal(overlay_map(first, np.zeros(size, np.float32)), first)

@@ -18,8 +18,8 @@ from caffe_compat.evaluation.reading import require_size
 from caffe_compat.files import atomic_path
 from caffe_compat.media import Array
 from caffe_compat.media.flow import dis_flow
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.images import read_image, read_labels, to_bytes
-from caffe_compat.media.moment import Moment
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.messages import Message, pb
 from caffe_compat.threads import in_threads
@@ -50,7 +50,7 @@ def write_arrays(
         planes: dict[str, Array] = {
             "data": image,
             "edges": np.dstack([edge_bytes(frame) for frame in (previous, scene.image, following)]),
-            "flow": Moment(image, read_image(following), estimate=dis_flow).flow.astype(np.float16),
+            "flow": FramePair(image, read_image(following), estimate=dis_flow).flow.astype(np.float16),
             "motion": require_size(to_bytes(motion(scene)), Path("its motion boundaries"), image, scene.image),
             "label": labels.clip(0, 255 if scene.classes else 1).astype(np.uint8),
         }

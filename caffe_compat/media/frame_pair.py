@@ -1,4 +1,4 @@
-"""A frame among its neighbours, and the flow between them."""
+"""A frame with its next or previous frame, and the flow between them."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +14,11 @@ from caffe_compat.media.images import resize
 FLOWS = {"flow": (0, 1), "reverse_flow": (1, 0), "backward_flow": (0, -1)}
 
 
-class Moment:
-    """Flow that is not given is estimated on first use, and once.
+class FramePair:
+    """A frame and the next one, and for models that look back the previous one too.
 
-    Where one neighbour is missing the other stands in for it, as if time turned round at both ends of a video: the
-    last frame moves towards the one before it, which shows the same boundaries.
+    Flow that is not given is estimated once, on first use. A missing neighbour is replaced by the other one, so the
+    last frame of a video is paired with the frame before it.
     """
 
     def __init__(
@@ -76,19 +76,19 @@ class Moment:
                 self._flow(missing[0])
                 list(others)
 
-    def resized(self, height: int, width: int) -> "Moment":
+    def resized(self, height: int, width: int) -> "FramePair":
         if self.image.shape[:2] == (height, width):
             return self
         frames = {step: resize(frame, height, width) for step, frame in self._frames.items()}
-        moment = Moment(frames[0], frames.get(1), frames.get(-1), estimate=self.estimate)
-        moment._flows = {steps: resize_flow(field, height, width) for steps, field in self._flows.items()}
-        return moment
+        pair = FramePair(frames[0], frames.get(1), frames.get(-1), estimate=self.estimate)
+        pair._flows = {steps: resize_flow(field, height, width) for steps, field in self._flows.items()}
+        return pair
 
-    def with_estimator(self, estimate: FlowEstimator) -> "Moment":
+    def with_estimator(self, estimate: FlowEstimator) -> "FramePair":
         """The same frames and the flow known so far, for a model that estimates the rest in its own way."""
-        moment = Moment(self.image, self._frames.get(1), self._frames.get(-1), estimate=estimate)
-        moment._flows = dict(self._flows)
-        return moment
+        pair = FramePair(self.image, self._frames.get(1), self._frames.get(-1), estimate=estimate)
+        pair._flows = dict(self._flows)
+        return pair
 
     def _side(self, step: int) -> int:
         if len(self._frames) == 1:
