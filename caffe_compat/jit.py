@@ -1,7 +1,6 @@
 """Compiling pixel loops with numba."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -12,8 +11,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def compiled(function: Function) -> Function:
     """Compile on first use. The result lets other threads run, and is kept on disk if there is somewhere to write."""
     kernel = numba.njit(nogil=True, error_model="numpy")(function)
-    with suppress(RuntimeError):  # neither the package nor the home folder is writable
+    try:
         kernel.enable_caching()
+    except RuntimeError as error:
+        if "no locator available" not in str(error):  # numba's words when there is no writable folder
+            raise
     return cast(Function, kernel)
 
 
