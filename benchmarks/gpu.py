@@ -12,6 +12,7 @@ from caffe_compat.inference.engine import open_engine
 from caffe_compat.inference.network import calibration
 from caffe_compat.loading import build_net
 from caffe_compat.models import ModelSource
+from caffe_compat.tf32 import without_tf32
 
 EAGER = "eager PyTorch"
 
@@ -29,7 +30,7 @@ def run(smoke: bool) -> None:
 
     for batch in (1, 16):
         blobs = {"data": np.random.default_rng(0).uniform(-120, 130, (batch, 3, *size)).astype(np.float32)}
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with without_tf32("cuda"):
             truth = eager(blobs)["sigmoid-fuse"]
         runners = {name: partial(runner, blobs) for name, runner in ({EAGER: eager} | engines).items()}
         seconds = race(runners, rounds=2 if smoke else 5, warm_up=5, calls=5, pause=0)

@@ -1,26 +1,88 @@
-"""Recording a network's kernels once for each input size, so that a run is one launch."""
+"""Recording kernels as CUDA graphs, once for each set of input shapes, so that a run is one launch."""
 
+import gc
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from caffe_compat.errors import CaffeCompatError
+
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
+Recording = TypeVar("Recording")
+Result = TypeVar("Result")
 
-# Recording costs as much as many runs, so a size must come this often first.
-_RUNS_BEFORE_RECORDING = 3
+# Recording costs as much as many runs, so the same shapes must come this often first.
+EAGER_RUNS = 2
 _MOST_RECORDINGS = 16
-_MOST_SIZES_COUNTED = 4096
+_MOST_SHAPES_COUNTED = 4096
+
+
+def shapes_of(*batches: Mapping[str, Tensor]) -> Hashable:
+    return tuple((name, blob.shape, blob.dtype) for batch in batches for name, blob in batch.items())
+
+
+class Replayer(Generic[Recording]):
+    """Counts input shapes and keeps their recordings. Not thread-safe.
+
+    Recordings share their working memory, which is safe as they run one at a time and their outputs are copied at once.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stream = device, torch.cuda.Stream(device)
+        self.seen: Counter[Hashable] = Counter()
+        self.recordings: OrderedDict[Hashable, Recording] = OrderedDict()
+        self.gave_up = False
+        self._pool: Any = None
+
+    def count(self, shapes: Hashable) -> int:
+        """Note a run. Gives how often those shapes have now come, or 0 if they have a recording or can get none."""
+        if self.gave_up or shapes in self.recordings:
+            return 0
+        if len(self.seen) > _MOST_SHAPES_COUNTED:
+            self.seen.clear()
+        self.seen[shapes] += 1
+        return self.seen[shapes]
+
+    def record(self, shapes: Hashable, make: Callable[[], Recording]) -> None:
+        """Keep what `make` captures, or give up. The caller then runs eagerly, which raises any fault of the work."""
+        del self.seen[shapes]
+        gc.collect()  # an old graph that was freed in the middle would break the capture
+        try:
+            self.recordings[shapes] = make()
+        except (RuntimeError, CaffeCompatError) as error:
+            self.give_up(str(error.__context__ or error).partition("\n")[0])
+
+    def capture(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """A graph of the kernels that `work` launches, and the tensors that a replay fills. Nothing is computed."""
+        graph, outer = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        try:
+            # Other threads go on meanwhile: the data loader's pins memory.
+            with torch.cuda.graph(graph, self._pool, self.stream, capture_error_mode="thread_local"):
+                result = work()
+        except (RuntimeError, CaffeCompatError):
+            # A broken capture leaves torch on our stream, and its random generator in capture mode until one succeeds.
+            torch.cuda.set_stream(outer)
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), None, self.stream, capture_error_mode="thread_local"):
+                torch.zeros(1, device=self.device)
+            raise
+        self._pool = graph.pool()
+        return graph, result
+
+    def give_up(self, reason: str) -> None:
+        self.gave_up = True
+        logger.info("Going on without CUDA graphs: %s", reason)
 
 
 @dataclass(frozen=True)
-class _Recording:
+class _RecordedForward:
     graph: torch.cuda.CUDAGraph
     # In pinned host memory.
     staging: Tensors
@@ -30,23 +92,26 @@ class _Recording:
     outputs: Tensors
 
 
-class Replayer:
-    """Not thread-safe. Recordings share their working memory, which is safe as only one runs at a time."""
+class ForwardReplayer(Replayer[_RecordedForward]):
+    """For inference. The recording that was used longest ago makes way for a new one."""
 
     def __init__(self, forward: Callable[[Mapping[str, Tensor]], Tensors], device: torch.device) -> None:
-        self._forward, self._device = forward, device
-        self._stream = torch.cuda.Stream(device)
-        self._seen: Counter[Hashable] = Counter()
-        self.recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        super().__init__(device)
+        self._forward = forward
         self.recording = False
-        self._failed = False
 
     def run(self, inputs: Tensors) -> Tensors | None:
         """From host tensors to new host tensors, or None if this size has no recording."""
-        recording = self._recording_for(inputs)
-        if recording is None:
+        if self.count(shapes := shapes_of(inputs)) > EAGER_RUNS:
+            # torch remembers cuDNN's algorithms for each thread, and this one's were chosen without tuning.
+            with ThreadPoolExecutor(1) as fresh:
+                self.record(shapes, lambda: fresh.submit(self._record, inputs).result())
+        if (recording := self.recordings.get(shapes)) is None:
             return None
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        self.recordings.move_to_end(shapes)
+        if len(self.recordings) > _MOST_RECORDINGS:
+            self.recordings.popitem(last=False)
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             for name, blob in inputs.items():
                 # In parts, so that each crosses the bus while the next is being pinned.
                 for part, staged, target in zip(
@@ -56,45 +121,21 @@ class Replayer:
             recording.graph.replay()
             for name, top in recording.outputs.items():
                 recording.landing[name].copy_(top, non_blocking=True)
-            self._stream.synchronize()
+            self.stream.synchronize()
         return {name: torch.empty(top.shape).copy_(top) for name, top in recording.landing.items()}
 
-    def _recording_for(self, inputs: Tensors) -> _Recording | None:
-        key = tuple((name, blob.shape, blob.dtype) for name, blob in inputs.items())
-        if key not in self.recordings:
-            if len(self._seen) > _MOST_SIZES_COUNTED:
-                self._seen.clear()
-            self._seen[key] += 1
-            if self._failed or self._seen[key] < _RUNS_BEFORE_RECORDING:
-                return None
-            del self._seen[key]
-            self.recording = True
-            try:
-                # torch remembers cuDNN's algorithms for each thread, and this one's were chosen without tuning.
-                with ThreadPoolExecutor(1) as fresh:
-                    self.recordings[key] = fresh.submit(self._record, inputs).result()
-            except RuntimeError as error:
-                logger.info("Going on without CUDA graphs: %s", str(error).partition("\n")[0])
-                self._failed = True
-                return None
-            finally:
-                self.recording = False
-            if len(self.recordings) > _MOST_RECORDINGS:
-                self.recordings.popitem(last=False)
-        self.recordings.move_to_end(key)
-        return self.recordings[key]
-
-    def _record(self, examples: Tensors) -> _Recording:
-        pool = next((each.graph.pool() for each in self.recordings.values()), None)
-        with torch.no_grad(), torch.cuda.device(self._device):
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
-                inputs = {name: blob.to(self._device) for name, blob in examples.items()}
-                self._forward(inputs)  # cuDNN chooses its algorithms, which it cannot do while being recorded
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                outputs = self._forward(inputs)
-            return _Recording(graph, _pinned_like(inputs), _pinned_like(outputs), inputs, outputs)
+    def _record(self, examples: Tensors) -> _RecordedForward:
+        self.recording = True
+        try:
+            with torch.no_grad(), torch.cuda.device(self.device):
+                torch.cuda.synchronize()
+                with torch.cuda.stream(self.stream):
+                    inputs = {name: blob.to(self.device) for name, blob in examples.items()}
+                    self._forward(inputs)  # cuDNN chooses its algorithms, which it cannot do while being recorded
+                graph, outputs = self.capture(lambda: self._forward(inputs))
+                return _RecordedForward(graph, _pinned_like(inputs), _pinned_like(outputs), inputs, outputs)
+        finally:
+            self.recording = False
 
 
 def _pinned_like(tensors: Tensors) -> Tensors:

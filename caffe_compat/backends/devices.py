@@ -4,13 +4,9 @@ import ctypes
 import logging
 import os
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.threads import core_count
@@ -68,38 +64,6 @@ def _why_no_kernels(index: int) -> str | None:
         if built
         else None
     )
-
-
-_tf32_lock = threading.Lock()
-# For each open `without_tf32` block, the settings from before the first of them.
-_tf32_saved: list[list[str]] = []
-
-
-@contextmanager
-def without_tf32(device: object) -> Iterator[None]:
-    """Meanwhile float32 on a GPU is true float32. Blocks may overlap in any order, on any threads.
-
-    This sets only `fp32_precision`, as torch raises when that is mixed with its older `allow_tf32` flags.
-    """
-    if str(device) == "cpu":
-        yield
-        return
-    import torch
-
-    backends: Any = torch.backends
-    operations = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
-    with _tf32_lock:
-        _tf32_saved.append(_tf32_saved[0] if _tf32_saved else [each.fp32_precision for each in operations])
-        for each in operations:
-            each.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        with _tf32_lock:
-            saved = _tf32_saved.pop()
-            if not _tf32_saved:
-                for each, precision in zip(operations, saved, strict=True):
-                    each.fp32_precision = precision
 
 
 def thread_count() -> int:

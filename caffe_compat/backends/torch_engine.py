@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from caffe_compat.backends.base import Engine
-from caffe_compat.backends.cuda_graphs import Replayer
-from caffe_compat.backends.devices import processor_features, without_tf32
+from caffe_compat.backends.cuda_graphs import ForwardReplayer
+from caffe_compat.backends.devices import processor_features
 from caffe_compat.backends.out_of_memory import out_of_memory_explained
 from caffe_compat.backends.tensor_cores import TensorCoreConvolution
 from caffe_compat.backends.tiling import Results
@@ -22,6 +22,7 @@ from caffe_compat.graph.graph import Graph, Node, Program
 from caffe_compat.layers import torch_ops
 from caffe_compat.layers.base import channels_last
 from caffe_compat.schema.signature import Blobs
+from caffe_compat.tf32 import without_tf32
 from caffe_compat.threads import ProcessLock
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -41,14 +42,14 @@ class TorchEngine(Engine):
         self._lock = ProcessLock() if device == "cpu" else _GPU_LOCK
         with out_of_memory_explained(_ADVICE):
             self.program: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] = Program(graph, self._function)
-        self.replayer: Replayer | None = None
+        self.replayer: ForwardReplayer | None = None
         if device != "cpu":
             # The cap keeps every blob under the 2**31 values that cuDNN's fast kernels can index.
             self.memory_budget = min(torch.cuda.get_device_properties(self._device).total_memory // 6, 4 << 30)
             if all(layer.can_replay() for layer in self._layers) and not any(
                 each.op.sizes_vary for each in graph.nodes
             ):
-                self.replayer = Replayer(self.run_tensors, self._device)
+                self.replayer = ForwardReplayer(self.run_tensors, self._device)
 
     def run_whole(self, blobs: Blobs) -> Results:
         # Whole numbers of one byte cross to the GPU as they are.

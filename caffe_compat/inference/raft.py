@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from caffe_compat.backends.devices import torch_device, without_tf32
+from caffe_compat.backends.devices import torch_device
 from caffe_compat.backends.out_of_memory import out_of_memory_explained
 from caffe_compat.errors import CaffeCompatError, import_extra
 from caffe_compat.files import explained
 from caffe_compat.media import Flow, Picture
 from caffe_compat.media.flow import check_frames, resize_flow
 from caffe_compat.media.images import resize
+from caffe_compat.tf32 import without_tf32
 from caffe_compat.threads import ProcessLock
 
 # RAFT compares all pairs of pixels, so its memory grows with the square of this: about 1.5 GB here.

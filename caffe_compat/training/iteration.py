@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from caffe_compat.backends.devices import without_tf32
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.net import Net, laid_out
 from caffe_compat.schema.messages import Message
+from caffe_compat.tf32 import without_tf32
 from caffe_compat.training.nets import FedNet, matching
 from caffe_compat.training.processes import Team
 from caffe_compat.training.updates import Updater

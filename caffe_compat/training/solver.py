@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from caffe_compat.backends.cuda_graphs import EAGER_RUNS
 from caffe_compat.converters.weights.fitting import apply_weights, weights_of
 from caffe_compat.converters.weights.formats import read_weights, write_weights
 from caffe_compat.converters.weights.stored import Blob, Weights
@@ -25,7 +26,7 @@ from caffe_compat.schema.messages import copied, pb
 from caffe_compat.training import nets, schedule
 from caffe_compat.training.checks import check_data, require_loss
 from caffe_compat.training.class_weights import weight_classes
-from caffe_compat.training.graphs import EAGER_ITERATIONS, Replayer, can_replay
+from caffe_compat.training.graphs import IterationReplayer, can_replay
 from caffe_compat.training.iteration import (
     Iteration,
     arithmetic,
@@ -121,10 +122,10 @@ class Solver:
         return Iteration(self.fed, self.param, self.team)
 
     @cached_property
-    def replayer(self) -> Replayer | None:
+    def replayer(self) -> IterationReplayer | None:
         wanted = self.param.cuda_graph and self.device.type == "cuda" and self.team.size == 1
         vouched = self.param.HasField("cuda_graph")
-        return Replayer(self.iteration, self.device) if wanted and can_replay(self.net, vouched) else None
+        return IterationReplayer(self.iteration, self.device) if wanted and can_replay(self.net, vouched) else None
 
     @property
     def progress(self) -> float:
@@ -216,7 +217,7 @@ class Solver:
     def _agree(self, elapsed: float) -> bool:
         """Settle with the other processes what time it is, whether to stop, and whether a snapshot was asked for."""
         # The first iterations start workers and libraries. On the clock, they would eat a short run's warm-up.
-        settled = self._iterations_here > (EAGER_ITERATIONS + 1 if self.replayer else 1)
+        settled = self._iterations_here > (EAGER_RUNS + 1 if self.replayer else 1)
         elapsed, stop, snapshot = self.team.largest(elapsed * settled, self.stop_requested, self.snapshot_requested)
         self.run.seconds += elapsed
         self.stopped = bool(stop)

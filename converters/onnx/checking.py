@@ -16,6 +16,7 @@ from caffe_compat.net import Net
 from caffe_compat.schema.messages import Message
 from caffe_compat.schema.shapes import Shape, show_shape
 from caffe_compat.schema.signature import Blobs
+from caffe_compat.tf32 import without_tf32
 from caffe_compat.threads import keep_after_fork
 
 _PURPOSE = "Checking an export"
@@ -44,7 +45,7 @@ def run_net(net: Net, inputs: Blobs, outputs: Sequence[str]) -> list[NDArray[Any
     """The network's own results. Its statistics are as before afterwards."""
     device = next((blob.device for blob in net.parameters()), None)
     statistics = [step.layer.blobs[index] for step in net.steps for index in step.layer.statistics]
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # cuDNN would use TF32
+    with torch.no_grad(), without_tf32(device or "cpu"):
         saved = [blob.clone() for blob in statistics]
         try:
             net.forget()

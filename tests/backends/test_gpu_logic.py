@@ -92,7 +92,7 @@ def test_tf32_is_off_inside_a_run_and_as_before_after_it():
 @pytest.fixture
 def replayer(monkeypatch):
     """Doubles its input. As on a GPU, a replay reads and writes the very tensors that were recorded."""
-    state = SimpleNamespace(graph=None, fails=False)
+    state = SimpleNamespace(graph=None, fails=False, pools=[], streams=[])
 
     def forward(inputs):
         x, y = inputs["x"], inputs["x"] * 2
@@ -105,13 +105,18 @@ def replayer(monkeypatch):
     @contextmanager
     def record(graph, pool, stream, capture_error_mode):
         state.graph = graph
-        yield
-        state.graph = None
+        state.pools.append(pool)
+        try:
+            yield
+        finally:
+            state.graph = None
 
     stand_ins = {
         "Stream": lambda device: SimpleNamespace(synchronize=lambda: None),
         "CUDAGraph": lambda: SimpleNamespace(pool=lambda: (0, 1)),
         "synchronize": lambda: None,
+        "current_stream": lambda device: "outer",
+        "set_stream": state.streams.append,
         "device": nullcontext,
         "stream": nullcontext,
         "graph": record,
@@ -120,17 +125,18 @@ def replayer(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(cuda_graphs, "_pinned_like", lambda blobs: {name: blob.clone() for name, blob in blobs.items()})
     monkeypatch.setattr(cuda_graphs, "_MOST_RECORDINGS", 2)
-    return cuda_graphs.Replayer(forward, CPU), state
+    return cuda_graphs.ForwardReplayer(forward, CPU), state
 
 
 def test_sizes_that_come_often_are_recorded(replayer):
-    replayer, _ = replayer
+    replayer, state = replayer
     for batch in (1, 5, 16):
         inputs = [torch.tensor(noise(batch, 1, 2, 2, seed=seed)) for seed in range(5)]
         results = [replayer.run({"x": x.clone()}) for x in inputs]
         assert results[:2] == [None, None]
         assert all(torch.equal(result["y"], 2 * x) for result, x in zip(results[2:], inputs[2:], strict=True))
     assert [key[0][1][0] for key in replayer.recordings] == [5, 16]
+    assert state.pools == [None, (0, 1), (0, 1)]
 
 
 def test_a_recording_that_fails_is_not_tried_again(replayer):
@@ -139,3 +145,5 @@ def test_a_recording_that_fails_is_not_tried_again(replayer):
     assert [replayer.run({"x": torch.ones(1)}) for _ in range(3)] == [None] * 3
     state.fails = False
     assert [replayer.run({"x": torch.ones(1)}) for _ in range(4)] == [None] * 4
+    # An empty capture has followed the broken one, to release the random generator.
+    assert len(state.pools) == 2 and state.streams == ["outer"]

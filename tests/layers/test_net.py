@@ -13,6 +13,7 @@ from caffe_compat.layers.registry import LAYER_TYPES
 from caffe_compat.schema.definition import define
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.text import parse_text
+from caffe_compat.tf32 import without_tf32
 from tests.layers.golden_cases import CASES, Case, assert_close
 from tests.layers.small_nets import build, layer, noise, run
 
@@ -197,7 +198,7 @@ def test_weights_tell_the_size_that_a_data_layer_leaves_open(shape, tmp_path):
 def test_cuda_gives_what_the_cpu_gives(name):
     case = Case(name)
     on_cuda = copy.deepcopy(case.net).cuda()
-    with torch.backends.cudnn.flags(allow_tf32=False, enabled=True):
+    with without_tf32("cuda"):
         found = on_cuda({blob: value.cuda() for blob, value in case.inputs.items()})
     for blob, expected in case.net(case.inputs).items() if not case.is_random else ():
         assert_close(found[blob].cpu(), expected, blob)

@@ -9,10 +9,10 @@ import torch
 
 import caffe_compat.pycaffe as caffe
 from caffe_compat import CaffeCompatError
-from caffe_compat.backends.devices import without_tf32
 from caffe_compat.inference.raft import Raft
 from caffe_compat.layers.convolution import Convolution
-from caffe_compat.training.graphs import Replayer
+from caffe_compat.tf32 import without_tf32
+from caffe_compat.training.graphs import IterationReplayer
 from caffe_compat.training.iteration import arithmetic
 from caffe_compat.training.solver import Solver
 
@@ -64,30 +64,43 @@ def test_exact_raft_has_no_tf32(tmp_path, monkeypatch):
     assert inside == ["ieee", "ieee"]
 
 
-def test_every_replayed_pass_has_its_own_seed(project, difference, monkeypatch):
+@pytest.mark.parametrize("fails", [False, True])
+def test_replayed_passes_have_their_own_seeds_and_a_failed_recording_costs_no_step(
+    project, difference, monkeypatch, fails
+):
     """As on a GPU, the stand-in records without computing, and a replay draws from the generator as it then is."""
     eager, replayed = (Solver(project("iter_size=3", middle=["drop"])) for _ in range(2))
-    run_pass = replayed.iteration.run_pass
+    run_pass, pools, capturing = replayed.iteration.run_pass, [], []
+
+    def deferred_if_capturing(batches, number):
+        if not capturing:
+            return run_pass(batches, number)
+        if fails and number:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        output = torch.zeros(3)
+        capturing[0].replay = lambda: output.copy_(run_pass(batches, number))
+        return output
 
     @contextmanager
     def record(graph, pool, stream, capture_error_mode):
-        def deferred(*arguments):
-            output = torch.zeros(3)
-            graph.replay = lambda: output.copy_(run_pass(*arguments))
-            return output
-
-        with monkeypatch.context() as patch:
-            patch.setattr(replayed.iteration, "run_pass", deferred)
+        pools.append(pool)
+        capturing.append(graph)
+        graph.pool = lambda: (0, 1)
+        try:
             yield
+        finally:
+            capturing.clear()
 
-    for name in ("Stream", "graph_pool_handle", "synchronize", "set_sync_debug_mode", "current_stream"):
+    replayed.iteration.run_pass = deferred_if_capturing
+    for name in ("Stream", "synchronize", "set_sync_debug_mode", "current_stream", "set_stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: None)
     for name, stand_in in {"CUDAGraph": SimpleNamespace, "stream": nullcontext, "graph": record}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    replayed.replayer = Replayer(replayed.iteration, replayed.device)
+    replayed.replayer = IterationReplayer(replayed.iteration, replayed.device)
     for solver in (eager, replayed):
         solver.step(5)
-    assert replayed.replayer.recordings
+    assert bool(replayed.replayer.recordings) != fails == replayed.replayer.gave_up
+    assert pools == [None, (0, 1), None if fails else (0, 1)]
     assert difference(eager, replayed) == 0 and eager.journal.loss == replayed.journal.loss
 
 

@@ -1,6 +1,5 @@
 """Trains and scores the networks of the paper's two tables."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -135,7 +134,6 @@ class Study:
         return InMemoryFeed(arrays, self._deploy(run.data).proto.model_info, BATCH_SIZE, run.seed)
 
     def _solver(self, run: Run) -> Solver:
-        gc.collect()  # now, since freeing the last run's CUDA graph would break the recording of this one's
         data = run.data
         weights = _class_weights(self.arrays_file(data, data.splits[0]), len(data.classes))
         changes = [
