@@ -30,6 +30,7 @@ def opencv(path, outputs):
 
 
 def openvino(path, outputs):
+    sys.modules["openvino_telemetry"] = None  # otherwise importing OpenVINO sends usage statistics
     from openvino import Core
 
     model = Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
