@@ -22,7 +22,7 @@ from caffe_compat.evaluation.reading import require_size
 from caffe_compat.media import Array
 from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.images import read_image, read_map
-from caffe_compat.media.inputs import check_input, needs, network_input, role_of
+from caffe_compat.media.inputs import mean_and_scale, needs, network_input, role_of
 from caffe_compat.schema.messages import Message, copied, pb
 
 _BOUNDARIES = ("MOTION_BOUNDARIES", "OBJECT_BOUNDARIES")
@@ -91,11 +91,7 @@ class SceneSamples(Samples):
         return str(self._locate(index)[1].image)
 
     def normalization(self) -> dict[str, tuple[ArrayLike, ArrayLike]]:
-        def per_channel(values: Sequence[float], default: float) -> Array:
-            return np.array(values or [default], np.float32).reshape(-1, 1, 1)
-
-        given = {top: info for top, info in self.inputs.items() if info.mean or info.scale}
-        return {top: (per_channel(info.mean, 0), per_channel(info.scale, 1)) for top, info in given.items()}
+        return {top: mean_and_scale(info) for top, info in self.inputs.items() if info.mean or info.scale}
 
     def check(self) -> None:
         """Every source's files fit together, and some of its samples have a boundary."""
@@ -206,7 +202,7 @@ def _inputs(layer: Message, net: Message) -> dict[str, Message]:
     if not infos:
         infos[layer.top[0]] = pb.InputInfo(name=layer.top[0], mean=transform.mean_value, scale=[transform.scale])
     for info in infos.values():
-        check_input(info)
+        mean_and_scale(info)  # refuses the wrong number of values
     return infos
 
 

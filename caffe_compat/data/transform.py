@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from caffe_compat.converters.weights.caffemodel import read_binaryproto
 from caffe_compat.data.samples import Array, Samples
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.media.inputs import mean_and_scale
 from caffe_compat.schema.messages import Message, pb
 from caffe_compat.schema.shapes import show_shape
 
@@ -36,7 +37,8 @@ class TransformedSamples(Samples):
         mean, scale = list(self.transform.mean_value), self.transform.scale
         if not mean and scale == 1:
             return {}
-        return {self.layer.top[0]: (np.reshape(mean or [0], (-1, 1, 1)), scale)}
+        info = pb.InputInfo(name=self.layer.top[0], mean=mean, scale=[scale])
+        return {info.name: mean_and_scale(info, len(mean) or 1)}
 
     def transformed(self, picture: Array, rng: np.random.Generator, index: int) -> tuple[Array, Cut]:
         """The picture, and the same crop and mirror for its label."""

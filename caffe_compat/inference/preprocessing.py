@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.errors import CaffeCompatError, listing, located
 from caffe_compat.media import MAX_PIXELS
-from caffe_compat.media.inputs import ROLES, channel_count, check_input, role_of
+from caffe_compat.media.inputs import check_input, is_picture
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.messages import Message, copied, pb
 from caffe_compat.schema.signature import Signature
@@ -28,7 +28,7 @@ class Preprocessing:
 
     def apply(self, info: Message) -> None:
         """Change a ModelInfo in place."""
-        pictures = [each for each in info.input if ROLES[role_of(each)].is_picture]
+        pictures = [each for each in info.input if is_picture(each)]
         if not pictures and (self.mean, self.scale, self.channels) != (None, None, None):
             raise CaffeCompatError("this model takes no picture, so there is no mean, scale or channel order to set")
         for each in pictures:
@@ -68,38 +68,28 @@ def resolve_info(signature: Signature, origin: str, overrides: Preprocessing) ->
         info.input.extend(guess_inputs(signature.inputs, info.input))
     overrides.apply(info)
 
-    if unfilled := [name for name in signature.inputs if name not in {each.name for each in info.input}]:
-        raise CaffeCompatError(
-            f"{origin}: cannot tell what to feed to {listing(map(repr, unfilled))}: give it a role in model_info, "
-            "or pick a --blob that does not depend on it"
-        )
-    if not info.input:
-        raise CaffeCompatError(f"{origin}: the output depends on no input")
-    for each in info.input:
-        _check_against(each, signature.inputs[each.name], origin)
-        _adopt_fixed_size(info, signature.inputs[each.name], signature.free_axes[each.name], origin)
+    with located(origin):
+        if unfilled := [name for name in signature.inputs if name not in {each.name for each in info.input}]:
+            raise CaffeCompatError(
+                f"cannot tell what to feed to {listing(map(repr, unfilled))}: give it a role in model_info, "
+                "or pick a --blob that does not depend on it"
+            )
+        if not info.input:
+            raise CaffeCompatError("the output depends on no input")
+        for each in info.input:
+            check_input(each, signature.inputs[each.name])
+            _adopt_fixed_size(info, signature.inputs[each.name], signature.free_axes[each.name])
     if info.height or info.width:
         check_size(info.height, info.width)
     return info
 
 
-def _check_against(info: Message, shape: Sequence[int], origin: str) -> None:
-    if info.mean_file:
-        raise CaffeCompatError(f"{origin}: cannot find its mean file {info.mean_file}; supply it, or give --mean")
-    if shape and (len(shape) != 4 or shape[1] != channel_count(info)):
-        raise CaffeCompatError(
-            f"{origin}: input {info.name!r} has the shape {tuple(shape)}, "
-            f"but as {role_of(info)} it would get {channel_count(info)} channel(s)"
-        )
-    check_input(info)
-
-
-def _adopt_fixed_size(info: Message, shape: Sequence[int], free_axes: Sequence[int], origin: str) -> None:
+def _adopt_fixed_size(info: Message, shape: Sequence[int], free_axes: Sequence[int]) -> None:
     if not shape or {2, 3} <= set(free_axes):
         return
     if info.height and any(
         axis not in free_axes and shape[axis] != size for axis, size in ((2, info.height), (3, info.width))
     ):
-        raise CaffeCompatError(f"{origin}: it runs only at {shape[3]}x{shape[2]}, not at {info.width}x{info.height}")
+        raise CaffeCompatError(f"it runs only at {shape[3]}x{shape[2]}, not at {info.width}x{info.height}")
     if not info.height:
         info.height, info.width = shape[2:]

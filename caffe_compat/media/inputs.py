@@ -1,6 +1,6 @@
 """From frames and flow to a network's input blobs, as `model_info` describes them. Training and detection share it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import cv2
@@ -12,6 +12,7 @@ from caffe_compat.media.flow import consistency_error, flow_gradient, warp, warp
 from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.pictures import flow_to_color
 from caffe_compat.schema.messages import Message, enum_name
+from caffe_compat.schema.usage import PICTURE_ROLES
 
 Need = Literal["next_image", "previous_image", "flow", "reverse_flow", "backward_flow", "maps"]
 
@@ -22,7 +23,6 @@ class Role(NamedTuple):
     channels: int
     needs: tuple[Need, ...]
     make: Callable[[FramePair], Array] | None
-    is_picture: bool = False
 
 
 def _known(values: Array) -> Array:
@@ -41,10 +41,10 @@ def _motion_cues(pair: FramePair) -> Array:
 
 
 ROLES = {
-    "IMAGE": Role(3, (), lambda pair: pair.image, is_picture=True),
-    "NEXT_IMAGE": Role(3, ("next_image",), lambda pair: pair.next_image, is_picture=True),
-    "PREVIOUS_IMAGE": Role(3, ("previous_image",), lambda pair: pair.previous_image, is_picture=True),
-    "COLOR_FLOW": Role(3, ("flow",), lambda pair: flow_to_color(pair.flow), is_picture=True),
+    "IMAGE": Role(3, (), lambda pair: pair.image),
+    "NEXT_IMAGE": Role(3, ("next_image",), lambda pair: pair.next_image),
+    "PREVIOUS_IMAGE": Role(3, ("previous_image",), lambda pair: pair.previous_image),
+    "COLOR_FLOW": Role(3, ("flow",), lambda pair: flow_to_color(pair.flow)),
     "FLOW": Role(2, ("flow",), lambda pair: _known(pair.flow)),
     "BACKWARD_FLOW": Role(2, ("backward_flow",), lambda pair: _known(pair.backward_flow)),
     "FLOW_GRADIENT": Role(1, ("flow",), lambda pair: _known(flow_gradient(pair.flow))),
@@ -73,19 +73,37 @@ def needs(inputs: Iterable[Message]) -> set[Need]:
     return {need for info in inputs for need in ROLES[role_of(info)].needs}
 
 
+def is_picture(info: Message) -> bool:
+    return role_of(info) in PICTURE_ROLES
+
+
 def channel_count(info: Message) -> int:
-    role = ROLES[role_of(info)]
-    return 1 if role.is_picture and enum_name(info, "channels") == "GREY" else role.channels
+    return 1 if is_picture(info) and enum_name(info, "channels") == "GREY" else ROLES[role_of(info)].channels
 
 
-def check_input(info: Message) -> None:
-    count = channel_count(info)
+def mean_and_scale(info: Message, channels: int | None = None) -> tuple[Array, Array]:
+    """The checked mean and scale of an InputInfo, each float32 (C, 1, 1). By default C is that of its role."""
+    count = channels or channel_count(info)
     for field, values in (("mean", info.mean), ("scale", info.scale)):
         if len(values) not in (0, 1, count) or not np.isfinite(values).all():
             raise CaffeCompatError(
                 f"input {info.name!r} has {count} channel{'s' * (count > 1)}, so its {field} must be one finite number"
                 f"{f' or {count}' * (count > 1)}, not {', '.join(f'{value:g}' for value in values)}"
             )
+    mean, scale = (np.resize(np.float32(values), (count, 1, 1)) for values in (info.mean or 0, info.scale or 1))
+    return mean, scale
+
+
+def check_input(info: Message, shape: Sequence[int]) -> None:
+    """Refuse an InputInfo that cannot fill an input of `shape`, which is empty if it is not known."""
+    if info.mean_file:
+        raise CaffeCompatError(f"cannot find the mean file {info.mean_file}; supply it, or give --mean")
+    if shape and (len(shape) != 4 or shape[1] != channel_count(info)):
+        raise CaffeCompatError(
+            f"input {info.name!r} has the shape {tuple(shape)}, "
+            f"but as {role_of(info)} it would get {channel_count(info)} channel(s)"
+        )
+    mean_and_scale(info)
 
 
 def network_input(
@@ -96,20 +114,19 @@ def network_input(
     `maps` holds, by role, what other models found: (H, W) for MOTION_BOUNDARY and (H, W, 3) for THREE_EDGES.
     With `compact`, whole numbers that need no mean or scale keep their small type.
     """
-    check_input(info)
+    means, scales = mean_and_scale(info)
     name = role_of(info)
     role = ROLES[name]
     if role.make is None and name not in (maps or {}):
         raise CaffeCompatError(f"input {info.name!r} needs {name} maps, and none were given")
     values = role.make(pair) if role.make else (maps or {})[name]
-    planes = _planes(values, enum_name(info, "channels") if role.is_picture else None)
+    planes = _planes(values, enum_name(info, "channels") if is_picture(info) else None)
     if compact and not (info.mean or info.scale or info.normalize):
         return np.stack(planes)
 
     largest = np.float32(max(np.abs(plane, dtype=np.float32).max() for plane in planes) if info.normalize else 0)
-    means, scales = (np.broadcast_to(np.float32(each), len(planes)) for each in (info.mean or 0, info.scale or 1))
     blob = np.empty((len(planes), *planes[0].shape), np.float32)
-    for out, plane, mean, scale in zip(blob, planes, means, scales, strict=True):
+    for out, plane, mean, scale in zip(blob, planes, means.flat, scales.flat, strict=True):
         out[...] = plane
         if largest:
             out /= largest

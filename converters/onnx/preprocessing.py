@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph.graph import Graph, Node
 from caffe_compat.graph.ops import Conv, Sigmoid
+from caffe_compat.media.inputs import check_input, is_picture, mean_and_scale
 from caffe_compat.schema.messages import Message, copied, enum_name, pb
 from caffe_compat.schema.shapes import Shape
 from caffe_compat.schema.signature import Blobs
-from caffe_compat.schema.usage import PICTURE_ROLES
 
 _FROM_RGB = {"RGB": np.eye(3), "BGR": np.eye(3)[::-1], "GREY": np.array([[0.299, 0.587, 0.114]])}
 
@@ -28,9 +28,7 @@ class BuiltIn:
 
     @classmethod
     def plan(cls, info: Message, graph: Graph) -> "BuiltIn":
-        pictures = [
-            each for each in info.input if each.name in graph.inputs and enum_name(each, "role") in PICTURE_ROLES
-        ]
+        pictures = [each for each in info.input if each.name in graph.inputs and is_picture(each)]
         if not pictures:
             raise CaffeCompatError("no input is a picture, so there is no preprocessing to build in")
         colours = {each.name: _colour_step(each, graph.inputs[each.name]) for each in pictures}
@@ -75,12 +73,9 @@ class BuiltIn:
 
 
 def _colour_step(info: Message, shape: Shape) -> Conv:
-    matrix = _FROM_RGB[enum_name(info, "channels")]
-    if info.mean_file:
-        raise CaffeCompatError(f"cannot find the mean file {info.mean_file}; supply it, or give --mean")
+    check_input(info, shape)
     if info.normalize:
         raise CaffeCompatError(f"input {info.name!r} is divided by its largest value, which cannot be built in")
-    if len(shape) != 4 or shape[1] != len(matrix) or {len(info.mean), len(info.scale)} - {0, 1, len(matrix)}:
-        raise CaffeCompatError(f"input {info.name!r}, its mean and its scale must each have {len(matrix)} channel(s)")
-    mean, scale = (np.broadcast_to(np.float32(values), len(matrix)) for values in (info.mean or 0, info.scale or 1))
-    return Conv((matrix * scale[:, None]).astype(np.float32)[:, :, None, None], -mean * scale)
+    mean, scale = mean_and_scale(info)
+    matrix = _FROM_RGB[enum_name(info, "channels")][:, :, None, None]
+    return Conv((matrix * scale[:, None]).astype(np.float32), (-mean * scale).ravel())

@@ -8,11 +8,12 @@ import numpy as np
 
 from caffe_compat.converters.weights.normalisation import IMAGENET, Colours, refolded
 from caffe_compat.converters.weights.stored import Blob, Weights, layer_keys
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.media.inputs import is_picture, mean_and_scale
 from caffe_compat.net import Net, Step
 from caffe_compat.schema.messages import Message, enum_name
 from caffe_compat.schema.shapes import show_shape
-from caffe_compat.schema.usage import PICTURE_ROLES, complete_model_info
+from caffe_compat.schema.usage import complete_model_info
 
 logger = logging.getLogger(__name__)
 
@@ -54,10 +55,9 @@ def input_colours(net: Net, step: Step) -> Colours | None:
         return None
     for info in model_info(net).input:
         order = enum_name(info, "channels")
-        if info.name == blob and enum_name(info, "role") in PICTURE_ROLES and order != "GREY" and not info.mean_file:
-            if len(info.mean) not in (0, 1, 3) or len(info.scale) not in (0, 1, 3):
-                raise CaffeCompatError(f"{net.definition.origin}: {blob!r} needs one mean and scale, or three")
-            return Colours(order, list(info.mean) or 0, list(info.scale) or 1)
+        if info.name == blob and is_picture(info) and order != "GREY" and not info.mean_file:
+            with located(net.definition.origin):
+                return Colours(order, *mean_and_scale(info))
     return None
 
 

@@ -15,20 +15,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Colours:
-    """A network gets (value - mean) * scale, where values are 0 to 255. Both are in its own channel order."""
+    """A network gets (value - mean) * scale, where values are 0 to 255. Each has three numbers, in `order`."""
 
     order: str
-    mean: ArrayLike = 0.0
-    scale: ArrayLike = 1.0
+    mean: ArrayLike
+    scale: ArrayLike
 
     def in_order(self, order: str) -> tuple[np.ndarray, np.ndarray]:
         channels = [self.order.index(channel) for channel in order]
-        mean, scale = (np.broadcast_to(np.asarray(part, float), 3)[channels] for part in (self.mean, self.scale))
-        return mean, scale
+        return np.take(self.mean, channels).astype(float), np.take(self.scale, channels).astype(float)
 
 
 IMAGENET = Colours("RGB", (123.675, 116.28, 103.53), 1 / (255 * np.array([0.229, 0.224, 0.225])))
-CAFFE_IMAGENET = Colours("BGR", (103.53, 116.28, 123.675))
+CAFFE_IMAGENET = Colours("BGR", (103.53, 116.28, 123.675), (1, 1, 1))
 
 
 def refolded(weights: Weights, layer: str, was: Colours, now: Colours) -> Weights:
