@@ -6,7 +6,7 @@ from pathlib import Path
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.folders import Scores
 from caffe_compat.evaluation.methods import method_names
-from caffe_compat.evaluation.plots import PLOT_SUFFIXES, check_plot_name, plot
+from caffe_compat.evaluation.plots import PLOT_SUFFIXES, plot
 from caffe_compat.evaluation.reports import CURVE_FILE, read_curve, report_files, write_reports
 from caffe_compat.files import PathLike, check_output_folder, refuse_overwriting
 
@@ -38,7 +38,8 @@ class Destination:
             if parent.exists() and not parent.is_dir():
                 raise CaffeCompatError(f"{self.plot_file}: cannot be written, because {parent} is a file")
         if plot_file:
-            check_plot_name(plot_file)
+            if plot_file.suffix.lower() not in PLOT_SUFFIXES:
+                raise CaffeCompatError(f"{plot_file}: a plot's name ends in .png, .svg or .pdf")
             refuse_overwriting([plot_file], inputs)
             # There it could replace a map, and the next run would take it for one.
             if plot_file.suffix.lower() == ".png" and any(

@@ -23,19 +23,11 @@ _MOST_NAMED_CLASSES = 40
 _MOST_NUMBERED_CLASSES = 21
 
 
-def check_plot_name(path: Path) -> None:
-    if path.suffix.lower() not in _METADATA:
-        raise CaffeCompatError(f"{path}: a plot's name ends in .png, .svg or .pdf")
-    if path.is_dir():
-        raise CaffeCompatError(f"{path}: this is a folder, and a plot is a file")
-
-
 def plot(path: Path, results: Mapping[str, Scores], others: Mapping[str, Curve] | None = None) -> None:
     """The methods' precision-recall curves, with `others` for comparison, or their confusion matrices."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    check_plot_name(path)
     curves = {name: scores.curve for name, scores in results.items() if isinstance(scores, BoundaryScores)}
     labelled = {name: scores for name, scores in results.items() if isinstance(scores, LabelScores)}
     if labelled and others:

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.thinning import thin
+from caffe_compat.media import UNKNOWN_FLOW
 
 FLOW_LEVELS = (1, 2, 4, 8)
-UNKNOWN_FLOW = 1e9  # Middlebury's mark
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from caffe_compat.files import PathLike
 from caffe_compat.inference.clips import Frame, find_clips
 from caffe_compat.inference.flow_estimators import METHODS, open_flow
 from caffe_compat.inference.frame_files import FlowFiles, MapFiles
-from caffe_compat.inference.network import MapMaker, Maps, Network, at_network_size, map_inputs, map_model
+from caffe_compat.inference.network import MapMaker, Maps, Network, at_network_size, map_inputs
 from caffe_compat.inference.preprocessing import Preprocessing
 from caffe_compat.inference.shots import Shot, overlapped, readable, shots
 from caffe_compat.media import Array, Flow, Picture
@@ -142,10 +142,8 @@ class FrameModel(ABC):
             self._map_files = MapFiles(choice, role_of(inputs[0]))
             self._needs |= self._map_files.needs
             return
-        for each in inputs:
-            maker = MapMaker(each, ModelSource.find(choice or map_model(each), weights), device, precision)
-            self._map_makers.append(maker)
-            self._needs |= maker.needs
+        self._map_makers = [MapMaker(each, choice, weights, device, precision) for each in inputs]
+        self._needs.update(*(maker.needs for maker in self._map_makers))
 
     def _open_flow(
         self,

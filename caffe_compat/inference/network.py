@@ -11,6 +11,7 @@ import numpy as np
 from caffe_compat.backends.base import Precision
 from caffe_compat.disk_cache import file_digest
 from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.files import PathLike
 from caffe_compat.inference.batching import Batcher
 from caffe_compat.inference.engine import Calibration, Engine, Signature, open_engine
 from caffe_compat.inference.output_maps import OutputMaps, Size, place
@@ -146,13 +147,20 @@ class Network:
 
 
 class MapMaker:
-    """The maps of another model, for the MOTION_BOUNDARY or THREE_EDGES input `info`."""
+    """The maps of another model, by default the one that it names, for a MOTION_BOUNDARY or THREE_EDGES input."""
 
     def __init__(
-        self, info: Message, source: ModelSource | None, device: str | None = None, precision: Precision = "exact"
+        self,
+        info: Message,
+        model: PathLike | None = None,
+        weights: PathLike | None = None,
+        device: str | None = None,
+        precision: Precision = "exact",
     ) -> None:
         self.role = role_of(info)
-        self.network = Network(source or ModelSource.find(map_model(info)), device, precision)
+        self.network = Network(
+            ModelSource.find(model or info.model or _MAP_MODELS[self.role], weights), device, precision
+        )
         if "maps" in self.network.needs or (self.role == "THREE_EDGES" and self.network.needs):
             raise CaffeCompatError(
                 f"{self.network.origin} cannot make the {self.role} maps: it needs more than it gets"
@@ -190,10 +198,6 @@ def map_inputs(info: Message) -> list[Message]:
     return [each for each in info.input if role_of(each) in _MAP_MODELS]
 
 
-def map_model(info: Message) -> str:
-    return str(info.model or _MAP_MODELS[role_of(info)])
-
-
 def calibration(source: ModelSource, overrides: Preprocessing | None = None) -> Calibration:
     """How sample pictures become this model's inputs, for `fast` precision."""
     overrides = overrides or Preprocessing()
@@ -202,7 +206,7 @@ def calibration(source: ModelSource, overrides: Preprocessing | None = None) -> 
     def prepare(signature: Signature, frame: Picture, next_frame: Picture) -> dict[str, Array]:
         info = resolve_info(signature, str(source.path), overrides)
         pair = at_network_size(FramePair(frame, next_frame, estimate=_own_flow(info)), info)
-        makers.update({role_of(each): MapMaker(each, None) for each in map_inputs(info) if role_of(each) not in makers})
+        makers.update({role_of(each): MapMaker(each) for each in map_inputs(info) if role_of(each) not in makers})
         blobs = _blobs(info, pair, {role: make(pair) for role, make in makers.items()})
         return {name: blob[None].astype(np.float32) for name, blob in blobs.items()}
 

@@ -13,7 +13,7 @@ from caffe_compat.data.truth import read_true_flow, read_truth
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.evaluation.counting import Counts, count_matches
 from caffe_compat.evaluation.drawings import line_width
-from caffe_compat.evaluation.folders import Scores, Settings, evaluate, known_classes, warn_of_thick_truth
+from caffe_compat.evaluation.folders import Scores, Settings, Task, evaluate, known_classes, warn_of_thick_truth
 from caffe_compat.evaluation.labels import LabelScores, Tally, sum_tallies, tally_labels
 from caffe_compat.evaluation.methods import require_one_task
 from caffe_compat.evaluation.reading import read_regions
@@ -50,21 +50,12 @@ def open_model(
     return Segmenter(source, **options)
 
 
-def score_model(
-    model: FrameModel,
-    data: PathLike,
-    settings: Settings | None = None,
-    *,
-    split: str | None = None,
-    target: Target | None = None,
-    true_flow: bool = False,
-) -> Scores:
+def score_model(model: FrameModel, data: PathLike, settings: Settings | None = None, **options: Any) -> Scores:
     """Score a Detector or a Segmenter on a data set's folder or a list file.
 
-    The default `split` is test, else val, else the whole set. The default `target` is motion boundaries for a model
-    that looks at motion and object boundaries for any other, as far as the set has them.
+    The `options` are those of `score_models`.
     """
-    return score_models([model], data, settings, split=split, target=target, true_flow=true_flow)[0]
+    return score_models([model], data, settings, **options)[0]
 
 
 def score_models(
@@ -76,7 +67,11 @@ def score_models(
     target: Target | None = None,
     true_flow: bool = False,
 ) -> list[Scores]:
-    """`score_model` for several models, on the same scenes and truth: if one looks at motion, it decides for all."""
+    """Score several models on the same scenes and truth.
+
+    The default `split` is test, else val, else the whole set. The default `target` is motion boundaries if any model
+    looks at motion and object boundaries otherwise, as far as the set has them.
+    """
     settings = settings or Settings()
     splits = (find_splits(Path(data)) if Path(data).is_dir() else None) or {}
     split = split or default_split(splits, "test", "val")
@@ -118,7 +113,7 @@ def score_model_on_folders(model: FrameModel, pictures: Path, truth: Path, setti
         name = image.stem if image == pictures else image.relative_to(pictures).with_suffix("").as_posix()
         return _predict(model, Scene(name, image, *neighbours(image.parent).get(image, (None, None))))
 
-    task: Literal["labels", "boundaries"] = "labels" if isinstance(model, Segmenter) else "boundaries"
+    task: Task = "labels" if isinstance(model, Segmenter) else "boundaries"
     return evaluate(pictures, truth, replace(settings, task=task), predict)
 
 

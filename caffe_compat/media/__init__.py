@@ -15,6 +15,7 @@ Labels = NDArray[np.int32]  # (H, W)
 Array = NDArray[Any]
 
 MAX_PIXELS = 250_000_000
+UNKNOWN_FLOW = 1e9  # Middlebury's files mark unknown flow with larger values
 
 
 def size_text(array: Array) -> str:

@@ -9,14 +9,13 @@ import numpy as np
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, read_bytes, write_bytes
-from caffe_compat.media import MAX_PIXELS, Array, Flow
+from caffe_compat.media import MAX_PIXELS, UNKNOWN_FLOW, Array, Flow
 from caffe_compat.media.images import image_size, write_image
 
 FLOW_SUFFIXES = (".flo", ".pfm", ".png")
 
 _FLO_HEADER = struct.Struct("<4sii")
 _FLO_MAGIC = b"PIEH"
-_UNKNOWN_ABOVE = 1e9
 _PFM_HEADER = re.compile(rb"P([Ff])\s+(\d{1,10})\s+(\d{1,10})\s+([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?) *\r?\n")
 _KITTI_ZERO, _KITTI_STEPS = 2**15, 64
 _MAX_BYTES = 12 * MAX_PIXELS
@@ -31,7 +30,7 @@ def read_flow(path: PathLike) -> Flow:
         raise CaffeCompatError(f"{path}: this PFM file has one channel, so it holds no flow")
     flow = np.ascontiguousarray(flow[..., :2])
     with np.errstate(invalid="ignore"):
-        known = np.abs(flow) <= _UNKNOWN_ABOVE
+        known = np.abs(flow) <= UNKNOWN_FLOW
     if not known.all():
         flow[~(known[..., 0] & known[..., 1])] = np.nan
     return flow
@@ -43,10 +42,11 @@ def write_flow(path: PathLike, flow: Array) -> None:
     height, width, _ = flow.shape
     known = np.isfinite(flow[..., :1]) & np.isfinite(flow[..., 1:])
     if suffix == ".flo":
-        values = np.where(known, flow, 10 * _UNKNOWN_ABOVE).astype("<f4")
+        values = np.where(known, flow, 10 * UNKNOWN_FLOW).astype("<f4")
         write_bytes(path, _FLO_HEADER.pack(_FLO_MAGIC, width, height) + values.tobytes())
     elif suffix == ".pfm":
-        write_pfm(path, np.dstack([flow, np.zeros((height, width), np.float32)]))
+        values = np.dstack([flow, np.zeros((height, width), np.float32)])[::-1].astype("<f4")
+        write_bytes(path, f"PF\n{width} {height}\n-1.0\n".encode() + values.tobytes())
     else:
         steps = np.rint(np.where(known, flow, 0) * _KITTI_STEPS) + _KITTI_ZERO
         if steps.min() < 0 or steps.max() > 65535:
@@ -63,11 +63,6 @@ def read_pfm(path: PathLike) -> Array:
     shape = (int(header[3]), int(header[2]), *([3] if header[1] == b"F" else []))
     byte_order = "<" if float(header[4]) < 0 else ">"
     return _floats(path, content, header.end(), shape, byte_order)[::-1].astype(np.float32)
-
-
-def write_pfm(path: PathLike, values: Array) -> None:
-    header = f"{'PF' if values.ndim == 3 else 'Pf'}\n{values.shape[1]} {values.shape[0]}\n-1.0\n"
-    write_bytes(path, header.encode() + values[::-1].astype("<f4").tobytes())
 
 
 def _suffix(path: PathLike) -> str:

@@ -20,17 +20,13 @@ ImageLike = PathLike | Image.Image | Array
 WRITABLE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm"})
 
 
-def read_image(path: PathLike) -> Picture:
-    """Any picture as a viewer shows it: upright, 8-bit RGB, with white behind what is transparent."""
-    with opened(path) as file:
+def read_image(path: PathLike, content: bytes | None = None) -> Picture:
+    """Any picture as a viewer shows it: upright, 8-bit RGB, with white behind what is transparent.
+
+    If the file's `content` is given, the path is only for messages.
+    """
+    with opened(path, content) as file:
         return _rgb(file.decode())
-
-
-def decode_image(content: bytes, name: str, grey: bool = False) -> Picture:
-    """`read_image` for a file's bytes; `name` is for messages. With `grey` the result is (H, W)."""
-    with opened(name, content) as file:
-        picture = _rgb(file.decode())
-    return np.asarray(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), np.uint8) if grey else picture
 
 
 def decode_like_caffe(content: bytes, name: str, color: bool | None) -> Picture:
@@ -39,7 +35,7 @@ def decode_like_caffe(content: bytes, name: str, color: bool | None) -> Picture:
     with opened(name, content):  # refuses absurd sizes before OpenCV allocates them
         picture = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     if picture is None or picture.dtype not in (np.uint8, np.uint16):  # damaged, or nothing that Caffe can read
-        return np.ascontiguousarray(np.atleast_3d(decode_image(content, name, color is False))[..., ::-1])
+        picture = cv2.cvtColor(read_image(name, content), cv2.COLOR_RGB2GRAY if color is False else cv2.COLOR_RGB2BGR)
     return np.atleast_3d(picture if picture.dtype == np.uint8 else np.right_shift(picture, 8).astype(np.uint8))
 
 

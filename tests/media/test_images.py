@@ -12,7 +12,6 @@ from PIL import Image
 from caffe_compat import CaffeCompatError
 from caffe_compat.media.images import (
     as_picture,
-    decode_image,
     read_image,
     read_labels,
     read_map,
@@ -97,13 +96,13 @@ def test_an_absurd_header_is_refused(side):
     content = encoded("PNG")
     header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
     with pytest.raises(CaffeCompatError, match=r"huge\.png: .* over the limit"):
-        decode_image(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:], "huge.png")
+        read_image("huge.png", content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "BMP"])
 def test_a_cut_picture_is_an_error_not_a_grey_half(kind):
     with pytest.raises(CaffeCompatError, match=r"^cut: "):
-        decode_image(encoded(kind)[:-40], "cut")
+        read_image("cut", encoded(kind)[:-40])
 
 
 def encoded(kind):
@@ -116,7 +115,7 @@ def encoded(kind):
 @given(data=st.data())
 def test_damaged_pictures_give_a_picture_or_our_error(damage, kind, data):
     try:
-        picture = decode_image(damage(encoded(kind), data), "damaged")
+        picture = read_image("damaged", damage(encoded(kind), data))
     except CaffeCompatError as error:
         assert str(error).startswith("damaged: ")
     else:
