@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -72,12 +71,15 @@ class ProcessLock:
 
     def _renew(self) -> None:
         self._lock = threading.RLock()
+        self._holders: list[int] = []
 
     def __enter__(self) -> None:
         self._lock.acquire()
+        self._holders.append(threading.get_ident())
 
     def __exit__(self, *_: object) -> None:
-        with suppress(RuntimeError):  # it was renewed, because this thread forked while holding it
+        if threading.get_ident() in self._holders:  # not so if this thread forked while holding it
+            self._holders.pop()
             self._lock.release()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -35,8 +35,11 @@ def command(
     from caffe_compat.data.synthetic.photos import find_photos
     from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
     from caffe_compat.files import check_output_folder
+    from caffe_compat.media.image_files import warn_of_unreadable
 
     check_output_folder(output)
+    for folder in filter(Path.is_dir, photos or ()):
+        warn_of_unreadable(folder)
     library = [find_photos(source) for source in photos or ()]
     synthesizer = Synthesizer(library, (height, width), motion, not clean, seed, previous)
     with closing(write_scenes(synthesizer, Path(output), count, f".{frame_format}", jobs)) as written:

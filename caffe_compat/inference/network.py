@@ -1,7 +1,7 @@
 """Running a network on a frame pair."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -29,6 +29,8 @@ Maps = Mapping[str, Array]  # by role, what another model found in the frame
 
 _MAP_MODELS = {"MOTION_BOUNDARY": "motion", "THREE_EDGES": "edges"}
 _BOX_LAYERS = ("DetectionOutput", "PriorBox")
+_RESIZING_LAYERS = ("Interp", "Resample", "Downsample")
+_REORDERING_LAYERS = ("Permute", "Reshape", "Flatten", "InnerProduct")
 
 
 class UnsuitableModel(CaffeCompatError):
@@ -83,7 +85,15 @@ class Network:
         self.gives_logits = bool(self.info.logits) and self.output == self.info.output
         self.needs = needs(self.info.input)
         self.estimate = _own_flow(self.info)
-        self._refuse_boxes()
+        layers = self.engine.signature.net.layer
+        if kind := _last_upstream(layers, self.output, _BOX_LAYERS):  # a table may have the size of a coarse map
+            raise UnsuitableModel(
+                f"{self.origin}: {self.output!r} comes from a {kind} layer and holds boxes, "
+                "so it is no map of the picture"
+            )
+        self._is_resized = (
+            _last_upstream(layers, self.output, _RESIZING_LAYERS + _REORDERING_LAYERS) in _RESIZING_LAYERS
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # Opening waits for the first use, because an error while unpickling would hang a pool.
@@ -109,7 +119,7 @@ class Network:
         if not np.isfinite(output.sum(dtype=np.float64)):
             raise CaffeCompatError(f"{self.origin}: {self.output!r} holds NaN or infinite values")
         size = pair.image.shape[:2]
-        placement = place(output.shape[1:], size, self.engine.signature.placements.get(self.output))
+        placement = place(output.shape[1:], size, self.engine.signature.placements.get(self.output), self._is_resized)
         if placement is None:
             raise CaffeCompatError(
                 f"{self.origin}: {self.output!r} is {size_text(output[0])}, which does not line up with its input "
@@ -132,18 +142,6 @@ class Network:
         if sigmoid or self.gives_logits:
             values = np.tanh(values / 2) / 2 + 0.5  # the sigmoid, in a form that cannot overflow
         return np.ascontiguousarray(output.resized(values, *pair.image.shape[:2])), output.resolution
-
-    def _refuse_boxes(self) -> None:
-        """A table of boxes may have any size, that of a coarse map too."""
-        tables: dict[str, str] = {}
-        for layer in self.engine.signature.net.layer:
-            makers = [layer.type] if layer.type in _BOX_LAYERS else [tables[n] for n in layer.bottom if n in tables]
-            tables |= dict.fromkeys(layer.top, makers[0]) if makers else {}
-        if self.output in tables:
-            raise UnsuitableModel(
-                f"{self.origin}: {self.output!r} comes from a {tables[self.output]} layer and holds boxes, "
-                "so it is no map of the picture"
-            )
 
 
 class MapMaker:
@@ -211,6 +209,15 @@ def calibration(source: ModelSource, overrides: Preprocessing | None = None) -> 
         return {name: blob[None].astype(np.float32) for name, blob in blobs.items()}
 
     return Calibration(prepare, repr(overrides))
+
+
+def _last_upstream(layers: Iterable[Message], blob: str, types: Sequence[str]) -> str | None:
+    """The type of the last layer among `types` on the way to `blob`. Where ways join, the first bottom's counts."""
+    found: dict[str, str | None] = {}
+    for layer in layers:
+        inherited = next(filter(None, map(found.get, layer.bottom)), None)
+        found |= dict.fromkeys(layer.top, layer.type if layer.type in types else inherited)
+    return found.get(blob)
 
 
 def _blobs(info: Message, pair: FramePair, maps: Maps) -> dict[str, Array]:

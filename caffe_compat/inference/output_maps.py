@@ -38,10 +38,15 @@ class OutputMaps:
         return resize(plane, height, width)
 
 
-def place(size: Size, input_size: Size, known: Placement | None) -> Placement | None:
-    """Where a blob of `size` lies, or None if it does not cover the input. `known` is what the layers tell."""
+def place(size: Size, input_size: Size, known: Placement | None, is_resized: bool = False) -> Placement | None:
+    """Where a blob of `size` lies, or None if it does not cover the input.
+
+    `known` is what the layers tell. Without it, a blob that `is_resized` from a map may have any size.
+    """
     if known is None:
-        return _stretched(size, input_size) if _has_whole_stride(size, input_size) else None
+        if not min(size) or (max(size) == 1 and max(input_size) > 1):  # a single value for a picture is no map
+            return None
+        return _stretched(size, input_size) if is_resized or _has_whole_stride(size, input_size) else None
     if size == input_size and all(stride == 1 for stride, _ in known):
         return _stretched(size, input_size)  # the network's own result, whichever way it crops
     for count, side, (stride, offset) in zip(size, input_size, known, strict=True):
@@ -53,9 +58,7 @@ def place(size: Size, input_size: Size, known: Placement | None) -> Placement | 
 
 
 def _has_whole_stride(size: Size, input_size: Size) -> bool:
-    """Whether one stride, with rounding up or down, gives both sides. A single value for a picture is no map."""
-    if not min(size) or (max(size) == 1 and max(input_size) > 1):
-        return False
+    """Whether one stride, with rounding up or down, gives both sides."""
     sides = list(zip(size, input_size, strict=True))
     stride = max(side // (count + 1) + 1 for count, side in sides)  # the least that reaches both far ends
     nearly_same = all(abs(count - side) <= 2 for count, side in sides)

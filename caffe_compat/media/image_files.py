@@ -1,6 +1,7 @@
 """Opening picture files. Pillow decodes most; tifffile and OpenCV decode the deep ones that it refuses or truncates."""
 
 import io
+import logging
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +13,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from caffe_compat.errors import CaffeCompatError
-from caffe_compat.files import PathLike, explained
+from caffe_compat.errors import CaffeCompatError, listing
+from caffe_compat.files import PathLike, explained, visible_files
 from caffe_compat.media import MAX_PIXELS, Array
 
 _FORMATS = {
@@ -84,6 +85,12 @@ def decoding_errors_explained(name: PathLike) -> Iterator[None]:
         raise CaffeCompatError(f"{name}: the picture is over the limit of {MAX_PIXELS:,} pixels") from error
     except Exception as error:  # the decoders answer damage with a dozen types, from SyntaxError to KeyError
         raise CaffeCompatError(f"{name}: damaged picture: {' '.join(str(error).split())}") from error
+
+
+def warn_of_unreadable(folder: Path) -> None:
+    """Name the pictures below `folder` that a search for IMAGE_SUFFIXES leaves out."""
+    if paths := visible_files(folder, UNREADABLE_SUFFIXES, recursive=True):
+        logging.getLogger(__name__).warning("left out, in a format that is not read: %s", listing(paths))
 
 
 def upright(image: Image.Image) -> Image.Image | Array:

@@ -79,6 +79,26 @@ def test_without_geometry_only_one_whole_stride_is_a_map(size, picture, covers):
     assert (place(size, picture, None) is not None) == covers
 
 
+FIXED = """layer {{ name: "r" type: "{0}" bottom: "data" top: "r" {1}_param {{ height: 90 width: 200 }} }}
+    layer {{ name: "copy" type: "Power" bottom: "r" top: "copy" }}"""
+
+
+@pytest.mark.parametrize("kind", ["Interp", "Resample"])
+def test_an_output_resized_to_a_fixed_size_is_stretched_over_the_picture(unconverted, prototxt, ramps, kind):
+    found = Detector(prototxt(INPUT + FIXED.format(kind, kind.lower())), channel=1)(ramps)
+    np.testing.assert_allclose(found, ramps[..., 1], atol=1)  # half a pixel
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ['type: "Permute" permute_param { order: [0, 2, 3, 1] }', 'type: "Pooling" pooling_param { global_pooling: true }'],
+)
+def test_a_resized_map_can_still_be_turned_into_no_map(unconverted, prototxt, ramps, ending):
+    text = INPUT + FIXED.format("Interp", "interp") + f'layer {{ name: "end" bottom: "copy" top: "end" {ending} }}'
+    with pytest.raises(CaffeCompatError, match="no map"):
+        Detector(prototxt(text), channel=1)(ramps)
+
+
 def test_a_classifier_is_no_segmenter(prototxt, noise):
     pool = 'layer { name: "p" type: "Pooling" bottom: "data" top: "p" pooling_param { global_pooling: true } }'
     with pytest.raises(CaffeCompatError, match="no map"):
