@@ -28,7 +28,8 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def _call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
+def _call(function: Any, values: dict[str, Any]) -> Any:
+    """Call a command or make a group, from the flat `values`."""
     types = {name: each.annotation for name, each in signature(function).parameters.items()}
     return function(
         **{name: _call(kind, values) if is_dataclass(kind) else values[name] for name, kind in types.items()}

@@ -23,8 +23,11 @@ NOBODY = -1
 Integers = NDArray[np.int64]
 
 
-class Graph(NamedTuple):
-    """Adjacency lists both ways. The predicted pixels are the first nodes and the true pixels follow."""
+class BipartiteGraph(NamedTuple):
+    """The pairs of pixels that may be matched, as adjacency lists both ways.
+
+    The predicted pixels are the first nodes and the true pixels follow.
+    """
 
     first_edge: NDArray[np.uint64]  # unsigned, so that indexing needs no test for negative values
     target: NDArray[np.uint32]
@@ -57,7 +60,9 @@ class Matcher:
 
 
 @compiled
-def _link(node_at: NDArray[np.int32], true: Integers, offsets: Integers, gains: Integers, bonuses: Integers) -> Graph:
+def _link(
+    node_at: NDArray[np.int32], true: Integers, offsets: Integers, gains: Integers, bonuses: Integers
+) -> BipartiteGraph:
     predicted = bonuses.size
     # Degrees go two places up, so that filling the lists moves each running sum to where its node's list ends.
     cursor = np.zeros(predicted + true.size + 2, np.int64)
@@ -75,11 +80,11 @@ def _link(node_at: NDArray[np.int32], true: Integers, offsets: Integers, gains: 
                 for source, other in ((i, predicted + j), (predicted + j, i)):
                     target[cursor[source + 1]], weight[cursor[source + 1]] = other, gains[k] + bonuses[i]
                     cursor[source + 1] += 1
-    return Graph(cursor[:-1].astype(np.uint64), target, weight)
+    return BipartiteGraph(cursor[:-1].astype(np.uint64), target, weight)
 
 
 @compiled
-def _sweep(graph: Graph, present: Integers, steps: int) -> Integers:
+def _sweep(graph: BipartiteGraph, present: Integers, steps: int) -> Integers:
     first_edge = graph.first_edge
     predicted, nodes = present.shape[1], first_edge.size - 1
     linked = np.flatnonzero(first_edge[1 : predicted + 1] != first_edge[:predicted]).astype(np.uint32)
@@ -98,7 +103,7 @@ def _sweep(graph: Graph, present: Integers, steps: int) -> Integers:
 
 @inlined
 def _switch(
-    graph: Graph,
+    graph: BipartiteGraph,
     linked: NDArray[np.uint32],
     present: Integers,
     bit: int,
@@ -128,7 +133,7 @@ def _switch(
 
 
 @compiled
-def _settle(graph: Graph, roots: NDArray[np.int32], price: Integers, mate: NDArray[np.int32]) -> None:
+def _settle(graph: BipartiteGraph, roots: NDArray[np.int32], price: Integers, mate: NDArray[np.int32]) -> None:
     """Match each root or bring its price to zero, by Dijkstra's search over alternating paths.
 
     A path ends at a free node on the other side, or at a node on the root's side that gives up its mate.

@@ -13,7 +13,7 @@ from caffe_compat.converters.onnx.checking import Runner, require_equal, require
 from caffe_compat.converters.onnx.int8 import quantised
 from caffe_compat.converters.onnx.metadata import Metadata
 from caffe_compat.converters.onnx.model import DEFAULT_OPSET, OLDEST_OPSET, build_model
-from caffe_compat.converters.onnx.preprocessing import BuiltIn
+from caffe_compat.converters.onnx.preprocessing import GraphPreprocessing
 from caffe_compat.converters.onnx.session import runtime
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike, write_bytes
@@ -108,7 +108,7 @@ def _convert(
         require_half_range(net, trials[0][0], names)
     floats = "fp16" if numbers == "fp16" else "fp32"
     with located(origin):
-        built_in = BuiltIn.plan(info, lowered.graph) if preprocess else BuiltIn({})
+        built_in = GraphPreprocessing.plan(info, lowered.graph) if preprocess else GraphPreprocessing({})
         graph = optimised(built_in.added_to(lowered.graph), portable=True)
         dtype = np.float16 if numbers == "fp16" else np.float32
         model = build_model(graph, lowered.free_axes, opset, dtype, built_in.colours)

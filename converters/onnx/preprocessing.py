@@ -18,7 +18,7 @@ _FROM_RGB = {"RGB": np.eye(3), "BGR": np.eye(3)[::-1], "GREY": np.array([[0.299,
 
 
 @dataclass(frozen=True)
-class BuiltIn:
+class GraphPreprocessing:
     """The steps that go into the graph."""
 
     # For each picture input, the Conv from RGB to what the network takes.
@@ -27,7 +27,7 @@ class BuiltIn:
     logits: str | None = None
 
     @classmethod
-    def plan(cls, info: Message, graph: Graph) -> "BuiltIn":
+    def plan(cls, info: Message, graph: Graph) -> "GraphPreprocessing":
         pictures = [each for each in info.input if each.name in graph.inputs and is_picture(each)]
         if not pictures:
             raise CaffeCompatError("no input is a picture, so there is no preprocessing to build in")
