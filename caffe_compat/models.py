@@ -1,7 +1,7 @@
 """What `--model` and `--weights` stand for: built-in names, users' files, and downloads."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,10 +23,24 @@ PROTOTXT = _data_folder("prototxt")
 WEIGHTS = _data_folder("weights")
 
 
+def built_in_files(ending: str) -> dict[str, Path]:
+    """By name: prototxt/NAME/ENDING.prototxt is NAME, and prototxt/NAME/KIND_ENDING.prototxt is NAME/KIND."""
+    paths = sorted(PROTOTXT.glob(f"*/*{ending}.prototxt"))
+    return {f"{path.parent.name}/{path.stem.removesuffix(ending)}".rstrip("_/"): path for path in paths}
+
+
 def built_in_models() -> dict[str, Path]:
-    """By name: prototxt/NAME/deploy.prototxt is NAME, and prototxt/NAME/KIND_deploy.prototxt is NAME/KIND."""
-    paths = sorted(PROTOTXT.glob("*/*deploy.prototxt"))
-    return {f"{path.parent.name}/{path.stem.removesuffix('deploy')}".rstrip("_/"): path for path in paths}
+    return built_in_files("deploy")
+
+
+def find_file(name: PathLike, known: Mapping[str, Path], what: str) -> Path:
+    """The file of that name, or else the one of the `known` built-in files."""
+    if Path(name).is_file():
+        return Path(name)
+    if str(name).lower() not in known:
+        hint = suggest(str(name), known) or f" Built in: {listing(known)}."
+        raise CaffeCompatError(f"{name}: no such file or built-in {what}.{hint}")
+    return known[str(name).lower()]
 
 
 @dataclass(frozen=True)
@@ -59,13 +73,7 @@ class ModelSource:
         """`model` is a prototxt, an ONNX file or a built-in name."""
         if weights is not None and random_weights:
             raise CaffeCompatError("give --weights or --random-weights, not both")
-        path, built_in = Path(model), not Path(model).is_file()
-        if built_in:
-            known = built_in_models()
-            if str(model).lower() not in known:
-                hint = suggest(str(model), known) or f" Built in: {listing(known)}."
-                raise CaffeCompatError(f"{model}: no such file or built-in model.{hint}")
-            path = known[str(model).lower()]
+        path, built_in = find_file(model, built_in_models(), "model"), not Path(model).is_file()
         shipped = WEIGHTS / f"{str(model).lower()}.caffemodel"
         if weights is None and built_in and not random_weights and shipped.is_file():
             weights = shipped

@@ -13,6 +13,13 @@ IMAGENET_INPUT = {
     "mean": [123.675, 116.28, 103.53],
     "scale": [0.017124753, 0.017507003, 0.017429194],
 }
+HED_MEAN = [104.00699, 116.66877, 122.67892]
+
+
+def adamw(base_lr: float, weight_decay: float) -> dict[str, Any]:
+    """Solver fields for training from scratch in a few thousand iterations."""
+    rule = {"type": "AdamW", "base_lr": base_lr, "momentum": 0.9, "momentum2": 0.99, "weight_decay": weight_decay}
+    return rule | {"clip_gradients": 1, "lr_policy": "cosine", "warmup_iter": 100}
 
 
 def conv(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, **settings: Any) -> str:
@@ -35,8 +42,12 @@ def batch_norm(net: Draft, blob: str, names: Sequence[str] = (), frozen: bool = 
     return net.add(scale, "Scale", blob, top=blob, bias_term=True, **_rates(lr_mult, 2))
 
 
+def conv_bn(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, **settings: Any) -> str:
+    return batch_norm(net, conv(net, name, bottom, outputs, kernel, **{"bias_term": False} | settings))
+
+
 def conv_bn_relu(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, **settings: Any) -> str:
-    return relu(net, batch_norm(net, conv(net, name, bottom, outputs, kernel, **{"bias_term": False} | settings)))
+    return relu(net, conv_bn(net, name, bottom, outputs, kernel, **settings))
 
 
 def resnet(

@@ -24,9 +24,9 @@ def command(
     from dataclasses import asdict
 
     from caffe_compat.backends.out_of_memory import out_of_memory_explained
-    from caffe_compat.training.alone import open_fed_net
     from caffe_compat.training.checks import require_data
     from caffe_compat.training.testing import score
+    from caffe_compat.training.without_solver import open_fed_net
 
     source = loading.source(model, weights)
     with out_of_memory_explained("lower batch_size and raise -iterations, or use --precision fast"):

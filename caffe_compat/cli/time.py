@@ -21,9 +21,9 @@ def command(
 ) -> None:
     """Time each layer's forward and backward pass, as training runs them."""
     from caffe_compat.backends.out_of_memory import out_of_memory_explained
-    from caffe_compat.training.alone import open_fed_net
     from caffe_compat.training.memory import keep_freed_memory
     from caffe_compat.training.timing import time_layers
+    from caffe_compat.training.without_solver import open_fed_net
 
     keep_freed_memory()
     source = loading.source(model, weights)

@@ -7,12 +7,11 @@ from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.jit import compiled
+from caffe_compat.media import Array
 
-Array = NDArray[Any]
 MAX_CROP = 8192
 _GEOMETRIC = ("flip", "flip_vertical", "quarter_turns", "rotate", "scale", "stretch", "translate")
 _PHOTOMETRIC = ("noise", "brightness", "contrast", "gamma", "color", "saturation")
@@ -167,7 +166,10 @@ class Augmenter:
             bounds = getattr(self.param, name)
             return float(rng.uniform(bounds.min, bounds.max)) if name in self.photometric else neutral
 
-        gains = [_log_uniform(rng, self.param.color) if "color" in self.photometric else 1 for _ in range(3)]
+        gains = [
+            log_uniform(rng, self.param.color.min, self.param.color.max) if "color" in self.photometric else 1
+            for _ in range(3)
+        ]
         tones = (np.linspace(0, 1, 256).reshape(256, 1, 1) * gains).clip(0, 1) ** value("gamma", 1)
         tones = 0.5 + (tones + rng.normal(0, self.param.brightness) - 0.5) * (1 + value("contrast", 0))
         table = np.rint(255 * tones.clip(0, 1)).astype(np.uint8)
@@ -177,8 +179,8 @@ class Augmenter:
         param, chosen = self.param, self.geometric
         if param.one_geometric and chosen:
             chosen = [chosen[rng.integers(len(chosen))]]
-        zoom = _log_uniform(rng, param.scale) if "scale" in chosen else 1.0
-        stretch = math.sqrt(_log_uniform(rng, param.stretch)) if "stretch" in chosen else 1.0
+        zoom = log_uniform(rng, param.scale.min, param.scale.max) if "scale" in chosen else 1.0
+        stretch = math.sqrt(log_uniform(rng, param.stretch.min, param.stretch.max)) if "stretch" in chosen else 1.0
         signs = [-1 if name in chosen and rng.random() < 0.5 else 1 for name in ("flip", "flip_vertical")]
         linear = np.diag(np.multiply(signs, (zoom * stretch, zoom / stretch)))
         if "quarter_turns" in chosen:
@@ -200,5 +202,5 @@ def _grey(picture: Array) -> Array:
     return cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
 
 
-def _log_uniform(rng: np.random.Generator, bounds: Any) -> float:
-    return math.exp(rng.uniform(math.log(bounds.min), math.log(bounds.max)))
+def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(high)))

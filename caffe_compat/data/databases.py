@@ -13,10 +13,11 @@ from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
 
 from caffe_compat.data.lists import read_list
-from caffe_compat.data.samples import Array, Samples, register_samples
+from caffe_compat.data.samples import Samples
 from caffe_compat.data.transform import TransformedSamples
 from caffe_compat.errors import CaffeCompatError, import_extra, listing, suggest
 from caffe_compat.files import explained
+from caffe_compat.media import Array
 from caffe_compat.media.images import decode_like_caffe
 from caffe_compat.schema.messages import Message, pb
 from caffe_compat.schema.shapes import show_shape
@@ -31,7 +32,6 @@ def _refuse_augmentation(layer: Message) -> None:
         raise CaffeCompatError("augment_param is for SceneData and the layers that read lists of pictures")
 
 
-@register_samples("Data")
 class DatabaseSamples(TransformedSamples):
     """Datum records in the order of their keys."""
 
@@ -90,7 +90,6 @@ class DatabaseSamples(TransformedSamples):
         return values.reshape(shape)
 
 
-@register_samples("HDF5Data")
 class HDF5Samples(Samples):
     """Each top is the data set of its name, in every file of a list."""
 
@@ -154,7 +153,6 @@ class HDF5Samples(Samples):
             return [np.asarray(column[row], np.float32) for column in self._columns(path)]
 
 
-@register_samples("MemoryData")
 class MemorySamples(Samples):
     """Arrays that the program hands over with `set_arrays`. As in Caffe, they are used as they are, and not copied."""
 

@@ -10,13 +10,13 @@ import numpy as np
 from caffe_compat.data.augment import Augmenter, Draw
 from caffe_compat.data.label_losses import losses_reading
 from caffe_compat.data.lists import ListLine, read_list
-from caffe_compat.data.samples import Array, register_samples, spread
+from caffe_compat.data.samples import spread
 from caffe_compat.data.scenes import Annotation
 from caffe_compat.data.transform import TransformedSamples
-from caffe_compat.data.truth import read_annotations
+from caffe_compat.data.truth import read_annotated
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import read_bytes
-from caffe_compat.media import MAX_PIXELS, size_text
+from caffe_compat.media import MAX_PIXELS, Array, size_text
 from caffe_compat.media.images import IMAGE_SUFFIXES, decode_like_caffe, image_size, read_labels, read_map
 from caffe_compat.schema.messages import Message
 from caffe_compat.threads import in_threads
@@ -74,7 +74,6 @@ class _ListedImages(TransformedSamples):
         return cv2.resize(array, self.size, interpolation=interpolation).reshape(*self.size[::-1], *array.shape[2:])
 
 
-@register_samples("ImageData")
 class ImageSamples(_ListedImages):
     """Each line is a picture and a number."""
 
@@ -159,7 +158,6 @@ class _ListedPairs(_ListedImages):
         return bool(self._label(entry).any())
 
 
-@register_samples("ImageLabelmapData")
 class BoundarySamples(_ListedPairs):
     """A label is its grey value over 255, rounded. In a BSDS .mat file that value is the share of the annotators."""
 
@@ -171,7 +169,8 @@ class BoundarySamples(_ListedPairs):
         self.skips_weak = any(each.loss_param.HasField("negative_weight") for each in net.layer)
 
     def _read_label(self, path: Path) -> Array:
-        values = read_annotations([Annotation(path)]).mean(0) if path.suffix.lower() == ".mat" else read_map(path)
+        is_matlab = path.suffix.lower() == ".mat"
+        values = read_annotated([Annotation(path)]).strengths.mean(0) if is_matlab else read_map(path)
         if 0 < values.max() < 1.5 / 255:
             raise CaffeCompatError(
                 f"{path} holds labels 0 and 1, but this layer reads 0 and 255, so the loss would be 0; "
@@ -189,7 +188,6 @@ class BoundarySamples(_ListedPairs):
         return np.where(skipped, _SKIPPED if self.ignored is None else self.ignored, lines).astype(np.float32)
 
 
-@register_samples("DenseImageData")
 class ClassMapSamples(_ListedPairs):
     """A label is a class number."""
 

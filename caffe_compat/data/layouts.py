@@ -44,6 +44,11 @@ def _video(name: str, folder: Path) -> Iterator[tuple[int, Scene]]:
         yield number, Scene(f"{name}/{image.stem}", image, frames.get(number + 1), frames.get(number - 1))
 
 
+def _with_truth(name: str, folder: Path, truths: dict[int, Path]) -> Iterator[tuple[Scene, Path]]:
+    """The frames of a video whose numbers are in `truths`, each with its file."""
+    return ((scene, truths[number]) for number, scene in _video(name, folder) if number in truths)
+
+
 def _drawn(path: Path | None) -> tuple[Annotation, ...]:
     return (Annotation(path),) if path else ()
 
@@ -110,9 +115,8 @@ def _davis(root: Path) -> _Splits:
         listed = (Path(line.fields()[0]) for line in read_list(index))
         for video in dict.fromkeys(entry.parent.name or entry.name for entry in listed):
             masks = _numbered(root / "Annotations/480p" / video)
-            for number, scene in _video(video, root / "JPEGImages/480p" / video):
-                if mask := masks.get(number):
-                    yield replace(scene, motion=_regions(mask), objects=_regions(mask))
+            for scene, mask in _with_truth(video, root / "JPEGImages/480p" / video, masks):
+                yield replace(scene, motion=_regions(mask), objects=_regions(mask))
 
     indexes = next(filter(None, (_by_stem(root / "ImageSets" / name, (".txt",)) for name in _DAVIS_INDEXES)), {})
     return _splits(read, {name: index for name, index in indexes.items() if name != "trainval"})
@@ -122,9 +126,8 @@ def _sintel(root: Path) -> _Splits:
     def read(rendering: Path) -> Iterator[Scene]:
         for video in _folders(rendering):
             flows = _numbered(root / "flow" / video.name)
-            for number, scene in _video(f"{rendering.name}/{video.name}", video):
-                if number in flows:
-                    yield replace(scene, flow=flows[number])
+            for scene, flow in _with_truth(f"{rendering.name}/{video.name}", video, flows):
+                yield replace(scene, flow=flow)
 
     return _splits(read, {name: root / name for name in ("clean", "final") if (root / name).is_dir()})
 
@@ -143,6 +146,14 @@ def _flying_chairs(root: Path) -> _Splits:
     return {"train": lambda: read("1"), "val": lambda: read("2")} if indexes else {"train": lambda: read(None)}
 
 
+def _rendered_video(name: str, frames: Path, *truths: Path) -> Iterator[Scene]:
+    """`truths` are the folders of its flow, its motion boundaries and its object indices."""
+    flows, motion, objects = map(_numbered, truths)
+    for index, scene in _video(name, frames):
+        outlines = _regions(objects.get(index))
+        yield replace(scene, flow=flows.get(index), motion=_drawn(motion.get(index)), objects=outlines)
+
+
 def _scene_flow(root: Path) -> _Splits:
     """FlyingThings3D, Monkaa and Driving: the same files under folders of different depth."""
 
@@ -155,11 +166,9 @@ def _scene_flow(root: Path) -> _Splits:
             for camera in cameras(rendering / part):
                 video = camera.parent.relative_to(rendering)
                 future = video / "into_future" / camera.name
-                flows, motion = (_numbered(root / kind / future) for kind in ("optical_flow", "motion_boundaries"))
-                objects = _numbered(root / "object_index" / video / camera.name)
-                for number, scene in _video(camera.relative_to(root).as_posix(), camera):
-                    truths = _drawn(motion.get(number)), _regions(objects.get(number))
-                    yield replace(scene, flow=flows.get(number), motion=truths[0], objects=truths[1])
+                motion = (root / kind / future for kind in ("optical_flow", "motion_boundaries"))
+                objects = root / "object_index" / video / camera.name
+                yield from _rendered_video(camera.relative_to(root).as_posix(), camera, *motion, objects)
 
     renderings = [folder for folder in _folders(root) if folder.name.startswith("frames_")]
     parts = {name: Path(name) for name in ("TRAIN", "TEST") if any((each / name).is_dir() for each in renderings)}
@@ -167,24 +176,15 @@ def _scene_flow(root: Path) -> _Splits:
 
 
 def _scene_flow_sampler(root: Path) -> _Splits:
-    def read(camera: Path) -> Iterator[Scene]:
-        flows, motion, objects = (
-            _numbered(root / kind) for kind in ("optical_flow/forward", "motion_boundaries", "object_index")
-        )
-        for number, scene in _video(camera.name, camera):
-            truths = _drawn(motion.get(number)), _regions(objects.get(number))
-            yield replace(scene, flow=flows.get(number), motion=truths[0], objects=truths[1])
-
-    return _splits(read, {"train": root / "RGB_cleanpass/left"})
+    truths = [root / kind for kind in ("optical_flow/forward", "motion_boundaries", "object_index")]
+    return {"train": partial(_rendered_video, "left", root / "RGB_cleanpass/left", *truths)}
 
 
 def _vsb100(root: Path) -> _Splits:
     def read(part: Path) -> Iterator[Scene]:
         for video in _folders(part / "Groundtruth"):
-            truths = _numbered(video, (".mat",))
-            for number, scene in _video(video.name, part / "Images" / video.name):
-                if number in truths:
-                    yield replace(scene, objects=_drawn(truths[number]))
+            for scene, truth in _with_truth(video.name, part / "Images" / video.name, _numbered(video, (".mat",))):
+                yield replace(scene, objects=_drawn(truth))
 
     parts = [folder for folder in (root, *_folders(root)) if (folder / "Groundtruth").is_dir()]
     parts.sort(key=lambda part: "fullres" in part.name)  # the full resolution takes the split's name
@@ -192,24 +192,22 @@ def _vsb100(root: Path) -> _Splits:
 
 
 def _middlebury(root: Path) -> _Splits:
-    def read(truths: Path) -> Iterator[Scene]:
-        for video in _folders(truths):
-            flows = _numbered(video, (".flo",))
-            for number, scene in _video(video.name, root / "other-data" / video.name):
-                if number in flows:
-                    yield replace(scene, flow=flows[number])
+    def read() -> Iterator[Scene]:
+        for video in _folders(root / "other-gt-flow"):
+            for scene, flow in _with_truth(video.name, root / "other-data" / video.name, _numbered(video, (".flo",))):
+                yield replace(scene, flow=flow)
 
-    return _splits(read, {"train": root / "other-gt-flow"})
+    return {"train": read}
 
 
 def _kitti(root: Path) -> _Splits:
-    def read(truths: Path) -> Iterator[Scene]:
+    def read() -> Iterator[Scene]:
         images = _by_stem(root / "image_2") or _by_stem(root / "colored_0") or _by_stem(root / "image_0")
-        for stem, flow in _by_stem(truths).items():
+        for stem, flow in _by_stem(root / "flow_occ").items():
             if stem in images:
                 yield Scene(stem, images[stem], images.get(f"{stem[:-2]}11"), flow=flow)
 
-    return _splits(read, {"train": root / "flow_occ"})
+    return {"train": read}
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from caffe_compat.data.locations import locate_files
-from caffe_compat.data.samples import Array, Samples, samples_class
+from caffe_compat.data.samples import Samples, samples_class
 from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.media import Array
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.messages import Message, describe, pb
 from caffe_compat.schema.shapes import MAX_BLOB_VALUES, Shape, show_shape

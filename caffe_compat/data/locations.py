@@ -50,12 +50,9 @@ def locate_files(layer: Message, named_in: PathLike) -> None:
 
 def move_data(layer: Message, place: str) -> None:
     """Make a data layer read `place`: a list, a database, a data set, or the folder that holds its own list."""
-    settings = data_settings(layer)
-    if settings is None:
-        return
-    fields = settings.DESCRIPTOR.fields_by_name
+    settings: Message = data_settings(layer)
     own = Path(place) / Path(settings.source).name
     holds_own = bool(settings.source) and (own.is_file() or (own / "data.mdb").is_file())
     settings.source = str(own) if holds_own else place
-    for name in set(fields) & {"root_folder", "mix"}:
+    for name in set(settings.DESCRIPTOR.fields_by_name) & {"root_folder", "mix"}:
         settings.ClearField(name)

@@ -1,15 +1,13 @@
 """What a data layer is to the loader: a numbered collection of samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from caffe_compat.media import Array
 from caffe_compat.schema.messages import Message
-
-Array = NDArray[Any]
 
 
 class Samples:
@@ -60,31 +58,22 @@ class Samples:
         return f"sample {index}"
 
 
-SamplesClass = TypeVar("SamplesClass", bound=type[Samples])
-
-_CLASSES: dict[str, type[Samples]] = {}
-_HOMES = {
-    **dict.fromkeys(("ImageData", "ImageLabelmapData", "DenseImageData"), "image_lists"),
-    **dict.fromkeys(("Data", "HDF5Data", "MemoryData"), "databases"),
-    "SceneData": "scene_data",
+# By layer type, the module and the class that read its data. Each is imported only when it is needed.
+_READERS = {
+    "Data": ("databases", "DatabaseSamples"),
+    "HDF5Data": ("databases", "HDF5Samples"),
+    "MemoryData": ("databases", "MemorySamples"),
+    "ImageData": ("image_lists", "ImageSamples"),
+    "ImageLabelmapData": ("image_lists", "BoundarySamples"),
+    "DenseImageData": ("image_lists", "ClassMapSamples"),
+    "SceneData": ("scene_data", "SceneSamples"),
 }
-
-
-def register_samples(type_name: str) -> Callable[[SamplesClass], SamplesClass]:
-    """A class decorator that says where the data of a layer type comes from."""
-
-    def register(samples_class: SamplesClass) -> SamplesClass:
-        _CLASSES[type_name] = samples_class
-        return samples_class
-
-    return register
 
 
 def samples_class(type_name: str) -> type[Samples] | None:
     """None for a type that reads no data."""
-    if type_name in _HOMES:
-        import_module(f"caffe_compat.data.{_HOMES[type_name]}")
-    return _CLASSES.get(type_name)
+    module, name = _READERS.get(type_name, ("", ""))
+    return getattr(import_module(f"caffe_compat.data.{module}"), name) if module else None
 
 
 def spread(count: int, most: int) -> list[int]:

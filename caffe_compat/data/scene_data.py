@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from caffe_compat.data.augment import Draw
 from caffe_compat.data.label_losses import losses_reading
 from caffe_compat.data.labels import boundary_label, read_votes
-from caffe_compat.data.samples import Samples, register_samples
+from caffe_compat.data.samples import Samples
 from caffe_compat.data.scene_source import SceneSource
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.truth import read_true_flow
@@ -32,7 +32,6 @@ _LONGEST_EPOCH = 1 << 22
 _CHECKED_SAMPLES = 32
 
 
-@register_samples("SceneData")
 class SceneSamples(Samples):
     def __init__(self, layer: Message, net: Message) -> None:
         super().__init__(layer, net)

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffe_compat.converters.weights.caffemodel import read_binaryproto
-from caffe_compat.data.samples import Array, Samples
+from caffe_compat.data.samples import Samples
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.media import Array
 from caffe_compat.media.inputs import mean_and_scale
 from caffe_compat.schema.messages import Message, pb
 from caffe_compat.schema.shapes import show_shape

@@ -41,11 +41,6 @@ def read_annotated(
     )
 
 
-def read_annotations(annotations: Sequence[Annotation]) -> Array:
-    """All their annotators' boundaries from 0 to 1, as (K, H, W)."""
-    return read_annotated(annotations).strengths
-
-
 def read_truth(scene: Scene, motion: bool, kind: PictureKind | None = None, ignore: Sequence[int] = ()) -> Truth:
     """The boundaries to score against. Motion boundaries follow from the true flow where there is one."""
     if motion and scene.flow:

@@ -9,7 +9,7 @@ from torch import Tensor
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph import ops
 from caffe_compat.graph.symbols import Symbol
-from caffe_compat.layers.base import GraphLayer, Layer, constant_fillers
+from caffe_compat.layers.base import GraphLayer, Layer, constant_fillers, require_positive
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.shaping import reshaped, with_four_axes
 from caffe_compat.layers.statistics_meter import StatisticsMeter
@@ -65,8 +65,7 @@ class BatchNorm(Normalization):
         self.eps: float = settings.eps
         self.decay: float = settings.moving_average_fraction
         self.frozen: bool | None = settings.use_global_stats if settings.HasField("use_global_stats") else None
-        if not self.eps > 0:
-            raise CaffeCompatError(f"eps must be above 0, not {self.eps:g}")
+        require_positive(settings, "eps")
         channels = bottoms[0][1:2] or (1,)
         for shape in (channels, channels, (1,)):
             self.add_blob(shape, learned=False)

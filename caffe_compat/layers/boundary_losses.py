@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from caffe_compat.layers.base import refuse_fields
-from caffe_compat.layers.losses import Loss, cross_entropy_with_logits
+from caffe_compat.layers.losses import COMMON_OPTIONS, Loss, cross_entropy_with_logits
 from caffe_compat.layers.registry import built_in
-from caffe_compat.schema.shapes import Shape
 
 
 @built_in("WeightedSigmoidCrossEntropyLoss")
@@ -18,19 +16,15 @@ class WeightedSigmoidCrossEntropyLoss(Loss):
     """
 
     binary_labels = True
-
     default_normalization = "BATCH_SIZE"
-
-    def setup(self, *bottoms: Shape) -> None:
-        super().setup(*bottoms)
-        refuse_fields(self.spec.loss_param, "weight_by_label_freqs", "class_weighting")
-        self.negative_weight: float = self.spec.loss_param.negative_weight
+    options = (*COMMON_OPTIONS, "negative_weight")
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         logits, labels = (blob.reshape(blob.shape[0], -1) for blob in self.paired(logits, labels.detach()))
         positive, negative = ((labels == label).float() * float(label != self.ignored) for label in (1, 0))
         positives, negatives = positive.sum(1, keepdim=True), negative.sum(1, keepdim=True)
         counted = (positives + negatives).clamp(min=1)
-        weights = positive * (negatives / counted) + negative * (self.negative_weight * positives / counted)
+        emphasis = self.spec.loss_param.negative_weight
+        weights = positive * (negatives / counted) + negative * (emphasis * positives / counted)
         total = cross_entropy_with_logits(logits, positive, weights)
         return self.normalized(total, logits.shape[0], logits.numel(), positives + negatives)

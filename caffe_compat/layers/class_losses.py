@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, refuse_fields, require_positive
+from caffe_compat.layers.base import Layer, require_positive
 from caffe_compat.layers.fillers import read_blob
 from caffe_compat.layers.index_guard import guarded_indices
-from caffe_compat.layers.losses import Loss
+from caffe_compat.layers.losses import COMMON_OPTIONS, Loss
 from caffe_compat.layers.registry import built_in
 from caffe_compat.schema.messages import enum_name
 from caffe_compat.schema.shapes import Shape, canonical_axis, show_shape
@@ -42,11 +42,6 @@ def score_rows(scores: Tensor, axis: int) -> Tensor:
     return scores.movedim(axis, -1).reshape(-1, scores.shape[axis]).float()
 
 
-def as_rows(scores: Tensor, labels: Tensor, axis: int, ignored: int | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A row of scores for each label, and `flat_labels`."""
-    return score_rows(scores, axis), *flat_labels(scores, labels, axis, ignored)
-
-
 def _floored(values: Tensor, least: float) -> Tensor:
     """The floor changes the value and not the gradient, so a hopeless prediction still learns."""
     return values.detach().clamp(min=least) + (values - values.detach())
@@ -72,12 +67,12 @@ class SoftmaxWithLoss(ClassLoss):
     """The SegNet fork's `class_weighting` counts only with `weight_by_label_freqs`, and not in the divisor."""
 
     tops = (1, 2)
+    options = (*COMMON_OPTIONS, "weight_by_label_freqs", "class_weighting")
     class_weights: Tensor | None
 
     def setup(self, *bottoms: Shape) -> None:
         super().setup(*bottoms)
         settings = self.spec.loss_param
-        refuse_fields(settings, "negative_weight")
         self.axis = canonical_axis(self.spec.softmax_param.axis, len(bottoms[0]))
         weights = torch.tensor(settings.class_weighting) if settings.weight_by_label_freqs else None
         self.register_buffer("class_weights", weights, persistent=False)
@@ -110,7 +105,6 @@ class InfogainLoss(ClassLoss):
 
     def setup(self, *bottoms: Shape) -> None:
         super().setup(*bottoms)
-        refuse_fields(self.spec.loss_param, "weight_by_label_freqs", "class_weighting", "negative_weight")
         settings = self.spec.infogain_loss_param
         self.axis = canonical_axis(settings.axis, len(bottoms[0]))
         if len(bottoms) == 2 and not settings.source:
@@ -128,7 +122,8 @@ class InfogainLoss(ClassLoss):
         return _floored(rows.log_softmax(1), math.log(LEAST_PROBABILITY))
 
     def forward(self, scores: Tensor, labels: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
-        rows, labels, valid = as_rows(scores, labels, self.axis, self.ignored)
+        labels, valid = flat_labels(scores, labels, self.axis, self.ignored)
+        rows = score_rows(scores, self.axis)
         matrix = (given[0] if self.matrix is None else self.matrix).detach().reshape(-1, rows.shape[1])
         return self.results(-(matrix[labels] * self.logarithms(rows)).sum(1), valid, scores)
 
@@ -146,15 +141,14 @@ class LegacyInfogainLoss(InfogainLoss):
 class ItemLoss(ClassLoss):
     """One label for each item, whose other axes are all classes."""
 
-    def setup(self, *bottoms: Shape) -> None:
-        super().setup(*bottoms)
-        self.refuse_loss_param()
+    options = ()
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return super().top_shapes((bottoms[0][0], math.prod(bottoms[0][1:])), bottoms[1])
 
     def rows(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return as_rows(scores.reshape(scores.shape[0], -1), labels, 1, None)[:2]
+        rows = scores.reshape(scores.shape[0], -1).float()
+        return rows, flat_labels(rows, labels, 1, None)[0]
 
 
 @built_in("MultinomialLogisticLoss")

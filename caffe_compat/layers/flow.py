@@ -95,10 +95,10 @@ class L1Loss(Loss):
     """Of the difference of two bottoms, or of one. With `l2_per_location` it is the end-point error. NaN is skipped."""
 
     bottoms = (1, 2)
+    options = ()
 
     def setup(self, *bottoms: Shape) -> None:
         super().setup(*bottoms)
-        self.refuse_loss_param()
         settings = self.spec.l1_loss_param
         self.per_location, self.per_entry = settings.l2_per_location, settings.normalize_by_num_entries
         self.epsilon, self.plateau, self.prescaled = (

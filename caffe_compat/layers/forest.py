@@ -4,22 +4,21 @@ The package `forest` is imported only when one of them runs, because numba is sl
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.base import Layer
 from caffe_compat.layers.registry import built_in
+from caffe_compat.media import Array
 from caffe_compat.schema.shapes import Shape, show_shape
 
 if TYPE_CHECKING:
     from caffe_compat.forest.trees import Forest
 
-Array = NDArray[Any]
 
 # Indices are stored in float32, which is exact up to 2**24.
 _MOST_CHANNELS = 512

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from caffe_compat.layers.base import Layer, refuse_fields
 from caffe_compat.layers.registry import built_in
 from caffe_compat.schema.messages import enum_name
 from caffe_compat.schema.shapes import Shape, show_shape
+
+COMMON_OPTIONS = ("ignore_label", "normalization", "normalize")
 
 
 def require_same_counts(first: Sequence[int], second: Sequence[int]) -> None:
@@ -25,6 +28,8 @@ class Loss(Layer):
     bottoms = (2, 2)
     default_loss_weight = 1.0
     default_normalization = "VALID"
+    # The fields of `loss_param` that it honours.
+    options: ClassVar[tuple[str, ...]] = COMMON_OPTIONS
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.loss_param
@@ -37,11 +42,8 @@ class Loss(Layer):
             self.normalization = self.default_normalization
         if not bottoms[0]:
             raise CaffeCompatError("the first bottom needs a batch axis")
-
-    def refuse_loss_param(self) -> None:
-        """For the losses that have none of its options."""
-        refuse_fields(self.spec.loss_param, *self.spec.loss_param.DESCRIPTOR.fields_by_name)
-        if self.ignored is not None:
+        refuse_fields(settings, *set(settings.DESCRIPTOR.fields_by_name).difference(self.options))
+        if self.ignored is not None and "ignore_label" not in self.options:
             raise CaffeCompatError("ignore_label is not supported in this layer")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -62,9 +64,7 @@ class Loss(Layer):
 
 @built_in("EuclideanLoss")
 class EuclideanLoss(Loss):
-    def setup(self, *bottoms: Shape) -> None:
-        super().setup(*bottoms)
-        self.refuse_loss_param()
+    options = ()
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         return functional.mse_loss(*self.paired(x, target), reduction="sum") / (2 * x.shape[0])
@@ -75,10 +75,6 @@ class SigmoidCrossEntropyLoss(Loss):
     """Labels may be soft. As in Caffe, they are cut to whole numbers for the comparison with `ignore_label`."""
 
     default_normalization = "BATCH_SIZE"
-
-    def setup(self, *bottoms: Shape) -> None:
-        super().setup(*bottoms)
-        refuse_fields(self.spec.loss_param, "weight_by_label_freqs", "class_weighting", "negative_weight")
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         logits, labels = self.paired(logits, labels.detach())
@@ -99,10 +95,10 @@ class ContrastiveLoss(Loss):
     """Pulls pairs together where the third bottom is 1, and apart up to `margin` where it is 0."""
 
     bottoms = (3, 3)
+    options = ()
 
     def setup(self, *bottoms: Shape) -> None:
         super().setup(*bottoms)
-        self.refuse_loss_param()
         settings = self.spec.contrastive_loss_param
         self.margin, self.legacy = settings.margin, settings.legacy_version
 

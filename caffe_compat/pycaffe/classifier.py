@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from caffe_compat.files import PathLike
+from caffe_compat.media import Array
 from caffe_compat.pycaffe import TEST, io
-from caffe_compat.pycaffe.io import Array
 from caffe_compat.pycaffe.net import Net
 
 

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
+from caffe_compat.media import Array
 from caffe_compat.pycaffe.proto import caffe_pb2 as caffe_pb2  # scripts reach it through this module
 from caffe_compat.schema.messages import Message, pb
-
-Array = NDArray[Any]
 
 _LUMINANCE = np.array([0.2125, 0.7154, 0.0721], np.float32)  # scikit-image's, which pycaffe uses
 

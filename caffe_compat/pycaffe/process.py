@@ -1,7 +1,6 @@
 """Caffe's settings for the whole process. They reach only the nets and solvers of this interface."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from caffe_compat.backends.devices import torch_device
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.registry import LAYER_TYPES
+from caffe_compat.training.timing import synchronized_time
 
 logger = logging.getLogger(__name__)
 
@@ -109,17 +109,11 @@ class Timer:
         self._started = self._stopped = 0.0
 
     def start(self) -> None:
-        self._started, self._stopped = _now(), 0.0
+        self._started, self._stopped = synchronized_time(current_device()), 0.0
 
     def stop(self) -> None:
-        self._stopped = _now()
+        self._stopped = synchronized_time(current_device())
 
     @property
     def ms(self) -> float:
-        return ((self._stopped or _now()) - self._started) * 1000 if self._started else 0.0
-
-
-def _now() -> float:
-    if current_device().type == "cuda":
-        torch.cuda.synchronize(current_device())
-    return time.perf_counter()
+        return ((self._stopped or synchronized_time(current_device())) - self._started) * 1000 if self._started else 0.0

@@ -1,23 +1,6 @@
 """`caffe.pycaffe`, where BVLC defines these classes."""
 
-from caffe_compat.pycaffe.net import Net
-from caffe_compat.pycaffe.process import Timer
-from caffe_compat.pycaffe.solvers import (
-    AdaDeltaSolver,
-    AdaGradSolver,
-    AdamSolver,
-    NesterovSolver,
-    RMSPropSolver,
-    SGDSolver,
-)
+from caffe_compat import pycaffe
 
-__all__ = [
-    "AdaDeltaSolver",
-    "AdaGradSolver",
-    "AdamSolver",
-    "NesterovSolver",
-    "Net",
-    "RMSPropSolver",
-    "SGDSolver",
-    "Timer",
-]
+__all__ = ["Net", "Timer", *(name for name in pycaffe.__all__ if name.endswith("Solver"))]  # noqa: F822
+__getattr__ = pycaffe.__getattr__

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from caffe_compat.data.loader import Feed
-from caffe_compat.data.samples import Array, spread
+from caffe_compat.data.samples import spread
 from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.media import Array
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import Definition
 from caffe_compat.threads import in_threads

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
 from caffe_compat.files import PathLike
-from caffe_compat.models import PROTOTXT
+from caffe_compat.models import built_in_files, find_file
 from caffe_compat.schema.messages import Message, copied, enum_name, pb
 from caffe_compat.schema.text import parse_text, read_message
 
@@ -63,21 +63,12 @@ class Settings:
         return prefix
 
 
-def find_solver(name: PathLike) -> Path:
-    """A file, or a built-in recipe: NAME is prototxt/NAME/solver.prototxt, and NAME/KIND is KIND_solver.prototxt."""
-    if Path(name).is_file():
-        return Path(name)
-    paths = sorted(PROTOTXT.glob("*/*solver.prototxt"))
-    known = {f"{path.parent.name}/{path.stem.removesuffix('solver')}".rstrip("_/"): path for path in paths}
-    if str(name).lower() not in known:
-        hint = suggest(str(name), known) or f" Built in: {listing(known)}."
-        raise CaffeCompatError(f"{name}: no such file or built-in solver.{hint}")
-    return known[str(name).lower()]
-
-
 def read_settings(path: PathLike, changes: Iterable[str] = ()) -> Settings:
-    """Each of `changes` is solver text, "field=value", or "LAYER.field.field=value" for the network."""
-    path = find_solver(path)
+    """Read a solver file, or a built-in recipe by its name.
+
+    Each of `changes` is solver text, "field=value", or "LAYER.field.field=value" for the network.
+    """
+    path = find_file(path, built_in_files("solver"), "solver")
     proto = read_message(path, pb.SolverParameter)
     for change in changes:
         with located(f"--set {change!r}"):

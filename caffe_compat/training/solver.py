@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -180,10 +180,8 @@ class Solver:
                     self.snapshot()
         self._look_at_losses()
 
-    @contextmanager
-    def _own_random_state(self) -> Iterator[None]:
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            yield
+    def _own_random_state(self) -> AbstractContextManager[object]:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
     def _seed(self, *keys: int) -> int:
         return int(np.random.SeedSequence([self.run.seed, *keys]).generate_state(1, np.uint64)[0]) >> 1

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from caffe_compat.net import Step, laid_out
+from caffe_compat.net import laid_out
 from caffe_compat.training.iteration import arithmetic, lower_precision
 from caffe_compat.training.nets import FedNet
 from caffe_compat.training.progress import with_progress
@@ -44,9 +43,9 @@ def _time_pass(fed: FedNet, precision: str, share: int) -> list[LayerTime]:
 
     @contextmanager
     def timed(row: LayerTime, direction: str) -> Iterator[None]:
-        began = _now(device)
+        began = synchronized_time(device)
         yield
-        setattr(row, direction, 1000 * (_now(device) - began) / share)
+        setattr(row, direction, 1000 * (synchronized_time(device) - began) / share)
 
     blobs = {name: torch.zeros(shape, device=device) for name, shape in net.inputs.items()}
     readers = (row for row, step in zip(rows, net.steps, strict=True) if fed.feed.shapes.keys() & {*step.tops})
@@ -60,17 +59,15 @@ def _time_pass(fed: FedNet, precision: str, share: int) -> list[LayerTime]:
             tops = net.run_step(step, bottoms)
         blobs.update(zip(step.tops, tops, strict=True))
         if learning := [top for top in tops if top.requires_grad]:
+            inputs = [tensor for tensor in (*bottoms, *step.layer.parameters()) if tensor.requires_grad]
             gradients = [torch.ones_like(top) for top in learning]
             with timed(row, "backward"):
-                torch.autograd.grad(learning, _needing_gradients(step, bottoms), gradients, allow_unused=True)
+                torch.autograd.grad(learning, inputs, gradients, allow_unused=True)
     return rows
 
 
-def _needing_gradients(step: Step, bottoms: list[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in (*bottoms, *step.layer.parameters()) if tensor.requires_grad]
-
-
-def _now(device: torch.device) -> float:
+def synchronized_time(device: torch.device) -> float:
+    """The clock in seconds, once the device has finished its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from caffe_compat.prototxt.blocks import batch_norm, conv
+from caffe_compat.prototxt.blocks import adamw, conv, conv_bn
 from caffe_compat.prototxt.draft import Draft, message_text
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.templates import MULTIPLE
 
-Settings = dict[str, Any]
+Fields = dict[str, Any]
 
 # By level: level n has stride 2^n.
 WIDTHS = {1: 16, 2: 32, 3: 48, 4: 64, 5: 96}
@@ -24,9 +24,9 @@ MODEL_INFO = {
     "input": [{"name": "img0", "role": "IMAGE", **PICTURE}, {"name": "img1", "role": "NEXT_IMAGE", **PICTURE}],
     "output": "flow",
 }
-TRAIN: Settings = {"include": {"phase": "TRAIN"}}
-TEST: Settings = {"include": {"phase": "TEST"}}
-ROUNDED: Settings = {"resample_param": {"height_multiple": MULTIPLE, "width_multiple": MULTIPLE}}
+TRAIN: Fields = {"include": {"phase": "TRAIN"}}
+TEST: Fields = {"include": {"phase": "TEST"}}
+ROUNDED: Fields = {"resample_param": {"height_multiple": MULTIPLE, "width_multiple": MULTIPLE}}
 
 
 def _activated(net: Draft, blob: str) -> str:
@@ -39,27 +39,27 @@ def _unit(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, **s
 
 
 def _tower_unit(net: Draft, name: str, bottom: str, outputs: int, kernel: int) -> str:
-    return _activated(net, batch_norm(net, conv(net, name, bottom, outputs, kernel, stride=2, bias_term=False)))
+    return _activated(net, conv_bn(net, name, bottom, outputs, kernel, stride=2))
 
 
 def _doubled(net: Draft, name: str, bottom: str, outputs: int, **settings: Any) -> str:
-    shape: Settings = {"num_output": outputs, "kernel_size": 4, "stride": 2, "pad": 1, "bias_term": False}
+    shape: Fields = {"num_output": outputs, "kernel_size": 4, "stride": 2, "pad": 1, "bias_term": False}
     return net.add(name, "Deconvolution", bottom, **shape, **settings)
 
 
 def _matches(net: Draft, both: str, level: int) -> str:
     """Features of unit length are compared, and a softmax brings out the best match."""
     net.note(f"Matches up to {REACH[level] * 2**level} pixels apart")
-    features = batch_norm(net, conv(net, f"features{level}", both, FEATURES, bias_term=False))
+    features = conv_bn(net, f"features{level}", both, FEATURES)
     unit = net.add(f"unit{level}", "Normalize", features, norm_param={"across_spatial": False})
     frames = [f"unit{level}a", f"unit{level}b"]
     net.add(f"unit{level}_frames", "Slice", unit, top=frames, axis=0)
-    reach: Settings = {"correlation_param": {"kernel_size": 1, "max_displacement": REACH[level], "pad": REACH[level]}}
+    reach: Fields = {"correlation_param": {"kernel_size": 1, "max_displacement": REACH[level], "pad": REACH[level]}}
     costs = net.add(f"corr{level}", "Correlation", *frames, **reach)
     costs = net.add(f"corr{level}_scale", "Power", costs, top=costs, scale=SHARPNESS * FEATURES)
     shares = net.add(f"matches{level}", "Softmax", costs)
     # Shares add up to one, so their weights must be large.
-    large: Settings = {"weight_filler": {"type": "gaussian", "std": 1}, "param": [{"lr_mult": 20, "decay_mult": 0}]}
+    large: Fields = {"weight_filler": {"type": "gaussian", "std": 1}, "param": [{"lr_mult": 20, "decay_mult": 0}]}
     return _unit(net, f"conv_matches{level}", shares, WIDTHS[level] - 8, 1, **large)
 
 
@@ -84,8 +84,8 @@ def _body(net: Draft, first: str, second: str) -> dict[int, str]:
             blob = net.add(f"concat_matches{level}", "Concat", blob, _matches(net, far, level))
         blob = skips[level] = _unit(net, f"conv{level}_1", blob, WIDTHS[level])
 
-    small: Settings = {"weight_filler": {"type": "gaussian", "std": 0.001}, "param": [{"lr_mult": 0.2}] * 2}
-    smooth: Settings = {"group": 2, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
+    small: Fields = {"weight_filler": {"type": "gaussian", "std": 0.001}, "param": [{"lr_mult": 0.2}] * 2}
+    smooth: Fields = {"group": 2, "weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}]}
     predictions = {5: conv(net, "predict_flow5", blob, 2, **small)}
     for level in (4, 3, 2):
         net.note(f"Refinement, stride {2**level}: a correction to the coarser flow")
@@ -134,7 +134,7 @@ def _train() -> Draft:
 
     net.note("In pixels at full size, beside that of predicting no motion")
     flow = _full_size(net, "flow", predictions[2], **TEST)
-    exact: Settings = {"l1_loss_param": end_point | {"epsilon": 0}}
+    exact: Fields = {"l1_loss_param": end_point | {"epsilon": 0}}
     net.add("end_point_error", "L1Loss", flow, "true_flow", **exact, **TEST)
     net.add("zero_flow_error", "L1Loss", "true_flow", loss_weight=[0], **exact, **TEST)
     return net
@@ -144,14 +144,7 @@ def files() -> dict[str, object]:
     solver = message_text(
         pb.SolverParameter,
         net="train.prototxt",
-        type="AdamW",
-        base_lr=0.002,
-        momentum=0.9,
-        momentum2=0.99,
-        weight_decay=0.02,
-        clip_gradients=1,
-        lr_policy="cosine",
-        warmup_iter=100,
+        **adamw(base_lr=0.002, weight_decay=0.02),
         max_iter=7000,
         precision="fast",
         random_seed=1,

@@ -1,6 +1,6 @@
 """HED's training network and solver. Its layers are named as in deploy.prototxt, which is written by hand."""
 
-from caffe_compat.prototxt.blocks import vgg16
+from caffe_compat.prototxt.blocks import HED_MEAN, conv, vgg16
 from caffe_compat.prototxt.draft import Draft, message_text
 from caffe_compat.schema.messages import pb
 
@@ -23,9 +23,7 @@ def _data(net: Draft) -> None:
 def _side_output(net: Draft, stage: int, bottom: str) -> str:
     net.note(f"Side output {stage}")
     start = {"type": "gaussian", "std": 0.001}
-    score = net.add(
-        f"score-dsn{stage}", "Convolution", bottom, num_output=1, kernel_size=1, weight_filler=start, param=_rates(0.01)
-    )
+    score = conv(net, f"score-dsn{stage}", bottom, 1, 1, weight_filler=start, param=_rates(0.01))
     if (stride := 2 ** (stage - 1)) > 1:
         window = {"num_output": 1, "kernel_size": 2 * stride, "stride": stride, "weight_filler": {"type": "bilinear"}}
         score = net.add(f"upsample_{stride}", "Deconvolution", score, param=FROZEN, convolution_param=window)
@@ -35,7 +33,7 @@ def _side_output(net: Draft, stage: int, bottom: str) -> str:
 
 
 def _train() -> Draft:
-    image = {"name": "data", "role": "IMAGE", "channels": "BGR", "mean": [104.00699, 116.66877, 122.67892]}
+    image = {"name": "data", "role": "IMAGE", "channels": "BGR", "mean": HED_MEAN}
     net = Draft(
         "HED", "Holistically-Nested Edge Detection (Xie and Tu, 2015), to train.", model_info={"input": [image]}
     )
@@ -43,15 +41,9 @@ def _train() -> Draft:
     stages = vgg16(net, "data", first_pad=35, lr_mults=(1, 1, 1, 1, 100))
     sides = [_side_output(net, stage, top) for stage, top in enumerate(stages, 1)]
     net.note("Fusion")
-    fused = net.add(
-        "new-score-weighting",
-        "Convolution",
-        net.add("concat", "Concat", *sides),
-        top="upscore-fuse",
-        num_output=1,
-        kernel_size=1,
-        weight_filler={"type": "constant", "value": 0.2},
-        param=_rates(0.001),
+    stacked, evenly = net.add("concat", "Concat", *sides), {"type": "constant", "value": 0.2}
+    fused = conv(
+        net, "new-score-weighting", stacked, 1, 1, top="upscore-fuse", weight_filler=evenly, param=_rates(0.001)
     )
     net.add("fuse_loss", "WeightedSigmoidCrossEntropyLoss", fused, "label")
     return net

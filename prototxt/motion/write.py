@@ -3,7 +3,7 @@
 from typing import Any
 
 from caffe_compat.media.inputs import ROLES
-from caffe_compat.prototxt.blocks import IMAGENET_INPUT, batch_norm, conv, conv_bn_relu, relu, resnet
+from caffe_compat.prototxt.blocks import IMAGENET_INPUT, adamw, conv_bn, conv_bn_relu, relu, resnet
 from caffe_compat.prototxt.draft import Draft, message_text
 from caffe_compat.schema.messages import pb
 
@@ -18,17 +18,13 @@ MODEL_INFO = {
 }
 
 
-def _normalised(net: Draft, name: str, bottom: str, outputs: int, kernel: int = 3, **settings: Any) -> str:
-    return batch_norm(net, conv(net, name, bottom, outputs, kernel, bias_term=False, **settings))
-
-
 def _sum(net: Draft, name: str, *bottoms: str) -> str:
     return relu(net, net.add(name, "Eltwise", *bottoms))
 
 
 def _residual(net: Draft, name: str, bottom: str, width: int, dilations: tuple[int, int] = (1, 1)) -> str:
     inner = conv_bn_relu(net, f"{name}_a", bottom, width, dilation=dilations[0])
-    return _sum(net, name, bottom, _normalised(net, f"{name}_b", inner, width, dilation=dilations[1]))
+    return _sum(net, name, bottom, conv_bn(net, f"{name}_b", inner, width, dilation=dilations[1]))
 
 
 def _doubled(net: Draft, name: str, bottom: str, outputs: int, like: str, **settings: Any) -> str:
@@ -43,14 +39,14 @@ def _body(net: Draft) -> str:
     picture = dict(zip(WIDTHS, resnet(net, half, stages=3, lr_mult=0.2), strict=True))
 
     net.note("The motion stream, stride 2")
-    starts = (_normalised(net, f"down2_{source}", source, 32, stride=2) for source in ("cues", "data"))
+    starts = (conv_bn(net, f"down2_{source}", source, 32, stride=2) for source in ("cues", "data"))
     blob = finest = conv_bn_relu(net, "down2", _sum(net, "down2_both", *starts), 32)
     skips = {}
     for stride, width in WIDTHS.items():
         net.note(f"The motion stream, stride {stride}")
         name = f"down{stride}"
-        motion = _normalised(net, f"{name}_motion", blob, width, stride=2)
-        blob = _sum(net, f"{name}_both", motion, _normalised(net, f"{name}_picture", picture[stride], width, 1))
+        motion = conv_bn(net, f"{name}_motion", blob, width, stride=2)
+        blob = _sum(net, f"{name}_both", motion, conv_bn(net, f"{name}_picture", picture[stride], width, 1))
         blob = skips[stride] = _residual(net, name, blob, width, (2, 3) if stride == 32 else (1, 1))
 
     for stride in (16, 8, 4):
@@ -59,7 +55,7 @@ def _body(net: Draft) -> str:
         blob = _sum(net, f"{name}_both", skip, _doubled(net, f"{name}_coarse", blob, width, skip))
         blob = conv_bn_relu(net, name, blob, width) if stride == 16 else _residual(net, name, blob, width)
     net.note("The decoder, stride 2 and full size")
-    detail = _normalised(net, "up2_detail", finest, 16, 1)
+    detail = conv_bn(net, "up2_detail", finest, 16, 1)
     blob = _sum(net, "up2_both", detail, _doubled(net, "up2_coarse", blob, 16, finest))
     blob = conv_bn_relu(net, "up2", blob, 16)
     start = {"weight_filler": {"type": "constant", "value": 0.01}, "bias_filler": {"type": "constant", "value": -3.5}}
@@ -131,14 +127,7 @@ def files() -> dict[str, object]:
         "Sized for one CPU core. Statistics of so small a batch are noisy, so later stages keep them fixed.\n"
         "The last shows whole scenes, for the layers that see further than a crop reaches.",
         net="train.prototxt",
-        type="AdamW",
-        base_lr=0.0015,
-        momentum=0.9,
-        momentum2=0.99,
-        weight_decay=0.03,
-        clip_gradients=1,
-        lr_policy="cosine",
-        warmup_iter=100,
+        **adamw(base_lr=0.0015, weight_decay=0.03),
         precision="fast",
         random_seed=1,
         display=200,

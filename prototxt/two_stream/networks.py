@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from caffe_compat.prototxt.blocks import conv, relu, vgg16
+from caffe_compat.prototxt.blocks import HED_MEAN, conv, relu, vgg16
 from caffe_compat.prototxt.draft import Draft
 
 DYNAMIC = "flow_"
 """What the dynamic stream's layer names start with in a fusion network."""
 STREAM_LAYERS = ("conv*", "score-dsn*", "new-score-weighting")
-HED_MEAN = [104.00699, 116.66877, 122.67892]
 THESIS_AUGMENTATION = {
     "flip": True,
     "rotate": 17,

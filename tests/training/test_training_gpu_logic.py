@@ -107,7 +107,9 @@ def test_replayed_passes_have_their_own_seeds_and_a_failed_recording_costs_no_st
 @pytest.mark.parametrize("label", [3, 255, -1])
 def test_a_bad_label_never_reaches_a_kernel(classifier, monkeypatch, label):
     monkeypatch.setattr("caffe_compat.layers.index_guard._is_on_gpu", lambda blob: True)
-    monkeypatch.setattr("caffe_compat.layers.indices.can_inspect", lambda blob: blob.numel() == 2)  # only the extremes
+    monkeypatch.setattr(
+        "caffe_compat.layers.index_guard.can_inspect", lambda blob: blob.numel() == 2
+    )  # only the extremes
     solver = classifier("test_iter=1", "test_interval=100")
     solver.step(2)
     solver.inputs["label"][1] = label

@@ -3,9 +3,9 @@
 import cv2
 import numpy as np
 
-from caffe_compat.data.augment import add_noise
-from caffe_compat.data.synthetic.motion import Array, log_uniform
+from caffe_compat.data.augment import add_noise, log_uniform
 from caffe_compat.data.synthetic.photos import clouds
+from caffe_compat.media import Array
 
 
 def shutter(rng: np.random.Generator) -> float:

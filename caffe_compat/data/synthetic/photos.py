@@ -9,13 +9,15 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from caffe_compat.data.augment import log_uniform
 from caffe_compat.data.layouts import find_splits, read_scenes
 from caffe_compat.data.scene_lists import LIST_NAME
 from caffe_compat.data.scenes import Scene
-from caffe_compat.data.synthetic.motion import Array, about, log_uniform
+from caffe_compat.data.synthetic.motion import about
 from caffe_compat.data.truth import read_regions
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import visible_files
+from caffe_compat.media import Array
 from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
 
 _LONGEST_SIDE = 1024

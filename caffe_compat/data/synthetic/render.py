@@ -8,8 +8,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from caffe_compat.data.synthetic.motion import Array, Motion
+from caffe_compat.data.synthetic.motion import Motion
 from caffe_compat.jit import compiled
+from caffe_compat.media import Array
 
 _GRID_STEP = 4
 

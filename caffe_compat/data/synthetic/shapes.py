@@ -5,7 +5,9 @@ import math
 import cv2
 import numpy as np
 
-from caffe_compat.data.synthetic.motion import Array, heading, log_uniform
+from caffe_compat.data.augment import log_uniform
+from caffe_compat.data.synthetic.motion import heading
+from caffe_compat.media import Array
 
 _SUBPIXEL_BITS = 4
 MARGIN = 3

@@ -7,10 +7,12 @@ from typing import Literal
 import cv2
 import numpy as np
 
+from caffe_compat.data.augment import log_uniform
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.synthetic import photos, shapes
-from caffe_compat.data.synthetic.motion import Array, Motion, about, heading, log_uniform, tilted
+from caffe_compat.data.synthetic.motion import Motion, about, heading, tilted
 from caffe_compat.data.synthetic.render import Layer
+from caffe_compat.media import Array
 
 Difficulty = Literal["rigid-2d", "rigid-3d", "non-rigid"]
 TURN = 2 * math.pi

@@ -4,12 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from caffe_compat.converters.weights.fitting import apply_weights
-from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.data.loader import Feed
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.loading import read_source
 from caffe_compat.models import ModelSource
-from caffe_compat.plugins import load_plugins
-from caffe_compat.schema.definition import read_definition
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.state import net_state
 from caffe_compat.training import nets
@@ -28,12 +26,7 @@ def open_fed_net(
     needs_weights: bool = True,
 ) -> nets.FedNet:
     """`data` moves the data layers, and each of `changes` is "LAYER.field=value"."""
-    if source.is_onnx:
-        raise CaffeCompatError(f"{source.path}: an ONNX file has no data or loss layers; this needs the prototxt")
-    load_plugins(source.plugins)
-    path = source.weights_file(download=needs_weights)
-    weights = None if path is None else read_weights(path)
-    definition = read_definition(source.path, source.dialect, weights.types.values() if weights else ())
+    definition, weights = read_source(source, download=needs_weights)
     state = net_state(definition.proto, phase, source.level, split_stages(source.stages))
     definition.proto.state.CopyFrom(state)
     nets.apply_changes([definition], changes)
