@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from caffe_compat.forest.patches import SIGNATURE_BITS, Patches, Pool
+from caffe_compat.forest.patches import SIGNATURE_BITS, Patches, PatchPool
 from caffe_compat.forest.trees import (
     AREA,
     FIRST,
@@ -45,7 +45,7 @@ class Recipe(NamedTuple):
     min_leaf: int
 
 
-def grow(forest: Forest, pool: Pool, recipe: Recipe, seed: int) -> None:
+def grow(forest: Forest, pool: PatchPool, recipe: Recipe, seed: int) -> None:
     """Fill `forest`, a tree on each core. The same seed gives the same forest."""
 
     def grow_one(tree: int) -> tuple[int, int]:

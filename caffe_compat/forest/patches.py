@@ -27,7 +27,7 @@ class Patches(NamedTuple):
     signatures: NDArray[np.uint32]  # a bit for each of some random pairs of pixels: do their segments differ?
 
 
-class Pool:
+class PatchPool:
     """All training pictures, one below the other, from their (h, w, C) channels and (H, W) labels.
 
     A label from 0.5 to 1 is a boundary. Patches that touch a label outside 0 to 1 are left out.

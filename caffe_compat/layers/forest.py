@@ -127,14 +127,14 @@ class StructuredForest(_OnPictures):
     def grow(self, batches: Iterable[tuple[Tensor, ...]], seed: int) -> None:
         """Replace the trees with new ones, grown from batches of the three bottoms."""
         from caffe_compat.forest.growing import Recipe, grow
-        from caffe_compat.forest.patches import Pool
+        from caffe_compat.forest.patches import PatchPool
         from caffe_compat.forest.trees import channel_use
 
         if len(self.spec.bottom) < 3:
             raise CaffeCompatError("to be grown it needs a third bottom, the true boundaries")
         forest = self._forest()
         recipe = Recipe(*(getattr(self.param, name) for name in Recipe._fields))
-        grow(forest, Pool(self._labelled(batches)), recipe, seed)
+        grow(forest, PatchPool(self._labelled(batches)), recipe, seed)
         for blob, values in zip(self.blobs, (*forest, channel_use(forest, self.blobs[2].numel())), strict=True):
             blob.detach().copy_(torch.from_numpy(values))
 

@@ -21,7 +21,7 @@ from caffe_compat.pycaffe.saving import save_caffemodel
 from caffe_compat.pycaffe.wiring import wire
 from caffe_compat.schema.messages import Message
 from caffe_compat.training import nets, solver
-from caffe_compat.training.settings import Settings, checked, read_settings
+from caffe_compat.training.settings import RunSettings, checked, read_settings
 from caffe_compat.training.testing import Scores
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class _Trainer(solver.Solver):
 
     test_passes: list[Passes]
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._trained = [param.tensor for param in self.net.params]
 
@@ -102,7 +102,7 @@ class Solver:
         trainer.test_passes = [Passes(fed.net, fed.feed, follows_mode=False) for fed in tests]
         self.test_nets = [Net.around(passes) for passes in trainer.test_passes]
 
-    def _settings(self, solver_file: PathLike) -> Settings:
+    def _settings(self, solver_file: PathLike) -> RunSettings:
         settings = read_settings(solver_file)
         proto = settings.proto
         if self.rule:

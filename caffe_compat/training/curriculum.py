@@ -6,12 +6,12 @@ from dataclasses import replace
 from caffe_compat.data.locations import locate, locate_flow
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.schema.messages import Message, copied
-from caffe_compat.training.settings import Settings, checked, override
+from caffe_compat.training.settings import RunSettings, checked, override
 
 
-def stages_of(settings: Settings) -> list[Settings]:
+def stages_of(settings: RunSettings) -> list[RunSettings]:
     """Just `settings` if there is no curriculum. A stage's files start with PREFIX_NAME."""
-    stages: dict[str, Settings] = {}
+    stages: dict[str, RunSettings] = {}
     for number, stage in enumerate(settings.proto.curriculum, 1):
         name = stage.name or f"stage{number}"
         with located(f"{settings.origin}: stage {name!r}"):
@@ -21,7 +21,7 @@ def stages_of(settings: Settings) -> list[Settings]:
     return list(stages.values()) or [settings]
 
 
-def _stage(settings: Settings, stage: Message, name: str, number: int) -> Settings:
+def _stage(settings: RunSettings, stage: Message, name: str, number: int) -> RunSettings:
     proto = copied(settings.proto)
     proto.ClearField("curriculum")
     if number > 1:

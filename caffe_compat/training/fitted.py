@@ -19,7 +19,7 @@ def fit_layers(solver: Solver) -> bool:
     frozen = frozen_names(net.definition, param.freeze)
     steps = [step for step in net.steps if step.layer.is_grown and step.layer.spec.name not in frozen]
     batches = param.fit_iter or param.max_iter
-    if steps and (not batches or solver.team.size > 1):
+    if steps and (not batches or solver.group.size > 1):
         raise CaffeCompatError(f"fitting {steps[0].layer.spec.name!r} needs fit_iter or max_iter, and a single process")
     for step in steps:
         solver.prepare()

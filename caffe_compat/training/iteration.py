@@ -14,7 +14,7 @@ from caffe_compat.net import Net, laid_out
 from caffe_compat.schema.messages import Message
 from caffe_compat.tf32 import without_tf32
 from caffe_compat.training.nets import FedNet, matching
-from caffe_compat.training.processes import Team
+from caffe_compat.training.processes import ProcessGroup
 from caffe_compat.training.updates import Updater
 
 
@@ -96,8 +96,8 @@ class _Forward(nn.Module):
 class Iteration:
     """Called with one batch for each pass, as read, it gives the mean loss and then the `reported` outputs."""
 
-    def __init__(self, fed: FedNet, solver: Message, team: Team) -> None:
-        self.feed, self.team, device = fed.feed, team, fed.feed.device
+    def __init__(self, fed: FedNet, solver: Message, group: ProcessGroup) -> None:
+        self.feed, self.group, device = fed.feed, group, fed.feed.device
         self.forward = _Forward(fed.net, solver, device)
         self.updater = Updater(solver, fed.net.params, device)
         self.differentiated = [param.tensor for param in fed.net.params if param.tensor.requires_grad]
@@ -105,8 +105,8 @@ class Iteration:
         self.parallel: DistributedDataParallel | None = None
 
     def join_processes(self) -> None:
-        """All processes must call this together. Each then has the leader's weights."""
-        if self.team.size > 1 and self.updater.weights:
+        """All processes must call this together. Each then has the weights of the main one."""
+        if self.group.size > 1 and self.updater.weights:
             warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
             self.parallel = DistributedDataParallel(self.forward, find_unused_parameters=True)
 
@@ -128,5 +128,5 @@ class Iteration:
             if loss.requires_grad:
                 loss.backward()
         if is_last:
-            self.updater.apply(self.team.size)
+            self.updater.apply(self.group.size)
         return cast(Tensor, reported)

@@ -15,7 +15,7 @@ from caffe_compat.schema.definition import Definition, define, read_definition
 from caffe_compat.schema.messages import Message, copied, describe, pb
 from caffe_compat.schema.shapes import show_shape
 from caffe_compat.schema.state import active_layers
-from caffe_compat.training.settings import NET_FIELDS, Settings, assign
+from caffe_compat.training.settings import NET_FIELDS, RunSettings, assign
 
 
 @dataclass
@@ -38,7 +38,7 @@ def matching(patterns: Iterable[str], names: Collection[str], what: str) -> set[
     return found
 
 
-def definitions(settings: Settings, weight_types: Collection[str] = ()) -> list[Definition]:
+def definitions(settings: RunSettings, weight_types: Collection[str] = ()) -> list[Definition]:
     """The training network and then each test network, in Caffe's order. Each holds its `state`."""
     solver = settings.proto
 
@@ -113,7 +113,7 @@ def relocate(layers: Sequence[Message], place: str) -> None:
         raise CaffeCompatError(f"the data layers read {listing(sorted(sources))}; change each with --set")
 
 
-def _move_data(nets: Sequence[Definition], settings: Settings) -> None:
+def _move_data(nets: Sequence[Definition], settings: RunSettings) -> None:
     training, testing = data_layers(nets[0]), [layer for net in nets[1:] for layer in data_layers(net)]
     if settings.data:
         shared = {source_of(layer) for layer in training}
@@ -163,7 +163,7 @@ def freeze_weights(net: Net, patterns: Sequence[str]) -> None:
             param.tensor.requires_grad_(False)
 
 
-def check_sources(settings: Settings) -> None:
+def check_sources(settings: RunSettings) -> None:
     """Open a later stage's data now, so that a wrong path does not wait for hours to be found."""
     definition = definitions(settings)[0]
     with located(f"stage {settings.stage!r}"):

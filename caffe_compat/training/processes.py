@@ -17,13 +17,13 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
-        """The leader tests, reports and writes files."""
+    def is_main(self) -> bool:
+        """The main process tests, reports and writes files."""
         return self.rank == 0
 
     def largest(self, *values: float) -> list[float]:
@@ -40,30 +40,30 @@ class Team:
             distributed.all_reduce(values)
         return values / self.size
 
-    def from_leader(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
 
-def team_size() -> int:
+def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
-def join_team(device: torch.device) -> Team:
-    if team_size() == 1:
-        return Team()
+def join_group(device: torch.device) -> ProcessGroup:
+    if world_size() == 1:
+        return ProcessGroup()
     if not distributed.is_initialized():
         # Imported later, by DistributedDataParallel, its default arguments would hold the group for ever.
         import_module("torch.distributed.nn")
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    return Team(distributed.get_rank(), distributed.get_world_size())
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size())
 
 
-def leave_team() -> None:
+def leave_group() -> None:
     """The group's threads end only when nothing holds it. One that outlives Python can abort the process."""
-    if team_size() > 1 and distributed.is_initialized():
+    if world_size() > 1 and distributed.is_initialized():
         gc.collect()
         distributed.destroy_process_group()
 
@@ -72,7 +72,7 @@ def training_device(solver: Message, asked: str | None) -> torch.device:
     """What was asked for, or else what `solver_mode` says, as far as this machine allows."""
     if asked is None and solver.solver_mode == solver.CPU:
         asked = "cpu"
-    elif asked is None and solver.device_id and team_size() == 1 and torch.cuda.is_available():
+    elif asked is None and solver.device_id and world_size() == 1 and torch.cuda.is_available():
         asked = f"cuda:{solver.device_id}"
     device = torch.device(torch_device(asked))
     if device.type == "cuda":

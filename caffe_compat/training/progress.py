@@ -1,4 +1,4 @@
-"""Signs of life in the log, for the long parts of a run that are not iterations."""
+"""Progress lines in the log, for the long parts of a run that are not iterations."""
 
 import logging
 import time

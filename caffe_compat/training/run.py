@@ -19,8 +19,8 @@ from caffe_compat.training import nets
 from caffe_compat.training.checks import require_data, require_live_weights, require_loss
 from caffe_compat.training.curriculum import stages_of
 from caffe_compat.training.fitted import fit_layers
-from caffe_compat.training.processes import leave_team, team_size
-from caffe_compat.training.settings import Settings, read_settings
+from caffe_compat.training.processes import leave_group, world_size
+from caffe_compat.training.settings import RunSettings, read_settings
 from caffe_compat.training.snapshots import latest_state, read_state, snapshot_iteration
 from caffe_compat.training.solver import Solver
 from caffe_compat.training.start import layer_types, weight_files
@@ -37,19 +37,19 @@ class Interrupted(CaffeCompatError):
 
 
 def train(
-    settings: Settings | PathLike, snapshot: PathLike | None = None, resume: bool = False, watch: Watch | None = None
+    settings: RunSettings | PathLike, snapshot: PathLike | None = None, resume: bool = False, watch: Watch | None = None
 ) -> Path:
     """Train, and give the path of the result, PREFIX.caffemodel.
 
     The run goes on from `snapshot`, or with `resume` from its own latest one if it has any. `watch` surrounds each
     stage's iterations, to show their progress.
     """
-    settings = settings if isinstance(settings, Settings) else read_settings(settings)
+    settings = settings if isinstance(settings, RunSettings) else read_settings(settings)
     stages, result = stages_of(settings), _result_path(settings)
     snapshot = snapshot or (_latest(stages) if resume else None)
     first = _stage_of(snapshot, stages)
     _refuse_overwriting_start(settings, stages)
-    with _leader_speaks(), out_of_memory_explained(_MEMORY_ADVICE):
+    with _logging_on_main_process(), out_of_memory_explained(_MEMORY_ADVICE):
         for stage in stages[first + 1 :]:
             nets.check_sources(stage)
         for number, stage in enumerate(stages[first:], first):
@@ -60,11 +60,11 @@ def train(
                 stage = _continued(stage, stages[0], None if state else _result_path(stages[number - 1]))
             last = number == len(stages) - 1
             _train_stage(Solver(stage), state, result if last else _result_path(stage), last, watch)
-    leave_team()
+    leave_group()
     return result
 
 
-def _continued(stage: Settings, first: Settings, previous: Path | None) -> Settings:
+def _continued(stage: RunSettings, first: RunSettings, previous: Path | None) -> RunSettings:
     """The settings to go on with, from the `previous` stage's result or else from a snapshot."""
     files = [path for _, path in weight_files(first.proto.weights, first.origin) if path.is_file()]
     proto = copied(stage.proto)
@@ -72,16 +72,16 @@ def _continued(stage: Settings, first: Settings, previous: Path | None) -> Setti
     return replace(stage, proto=proto, weight_types=layer_types(map(read_weights, files)))
 
 
-def _result_path(settings: Settings) -> Path:
+def _result_path(settings: RunSettings) -> Path:
     return Path(f"{settings.prefix}.caffemodel").absolute() if settings.stage else Path(f"{settings.prefix}.caffemodel")
 
 
-def _latest(stages: Sequence[Settings]) -> Path | None:
+def _latest(stages: Sequence[RunSettings]) -> Path | None:
     states = [state for stage in stages if (state := latest_state(stage.prefix))]
     return max(reversed(states), key=lambda state: state.stat().st_mtime_ns, default=None)
 
 
-def _stage_of(snapshot: PathLike | None, stages: Sequence[Settings]) -> int:
+def _stage_of(snapshot: PathLike | None, stages: Sequence[RunSettings]) -> int:
     if snapshot is None or not stages[0].stage:
         return 0
     run, names = read_state(snapshot).run, [stage.stage for stage in stages]
@@ -90,7 +90,7 @@ def _stage_of(snapshot: PathLike | None, stages: Sequence[Settings]) -> int:
     return names.index(run.stage)
 
 
-def _refuse_overwriting_start(settings: Settings, stages: Sequence[Settings]) -> None:
+def _refuse_overwriting_start(settings: RunSettings, stages: Sequence[RunSettings]) -> None:
     inputs = [path for stage in stages for _, path in weight_files(stage.proto.weights, stage.origin)]
     outputs = [_result_path(each) for each in (settings, *stages)]
     for stage, path in ((stage, path) for stage in stages for path in inputs):
@@ -107,13 +107,13 @@ def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: 
             solver.restore(snapshot)
         only_fitted = not snapshot and fit_layers(solver) and not any(param.lr_mult for param in solver.net.params)
         if not only_fitted:
-            _descend(solver, watch)
-        if solver.team.leads:
+            _optimize(solver, watch)
+        if solver.group.is_main:
             write_weights(result, solver.result(for_inference=last))
             meters = (step.layer.statistics_meter() for step in solver.net.steps)
             folded = last and any(meter and meter.folds for meter in meters)
             logger.info("Wrote %s%s", result, ", for BN layers with bn_mode: INFERENCE" * folded)
-        solver.team.from_leader(None)  # the next stage reads it
+        solver.group.broadcast(None)  # the next stage reads it
         if not only_fitted:
             seconds, loss = solver.run.seconds, solver.journal.loss
             logger.info("Done: %d iterations in %.1f s, loss = %.6g", solver.iter, seconds, loss)
@@ -121,7 +121,7 @@ def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: 
         solver.close()
 
 
-def _descend(solver: Solver, watch: Watch | None) -> None:
+def _optimize(solver: Solver, watch: Watch | None) -> None:
     param, net = solver.param, solver.net
     if not (param.HasField("max_iter") or param.max_seconds):
         raise CaffeCompatError(f"{solver.settings.origin}: say how long to train, with max_iter or max_seconds")
@@ -134,16 +134,16 @@ def _descend(solver: Solver, watch: Watch | None) -> None:
         require_data(solver.fed)
         solver.prepare()
         require_live_weights(net)
-    where = f"{solver.device}" + f" in each of {solver.team.size} processes" * (solver.team.size > 1)
+    where = f"{solver.device}" + f" in each of {solver.group.size} processes" * (solver.group.size > 1)
     logger.info(
         "Training %s weights with %s on %s, in %s precision", f"{learned:,}", param.type, where, param.precision
     )
-    if solver.team.leads:
+    if solver.group.is_main:
         sources = [nets.source_of(stream.samples.layer) for stream in solver.feed.streams]
         refuse_overwriting([f"{solver.settings.prefix}.csv"], filter(None, sources))
         solver.journal.open(solver.settings.prefix, solver.iter)
     try:
-        with _stopping_on_signals(solver), watch(solver) if watch and solver.team.leads else nullcontext():
+        with _stopping_on_signals(solver), watch(solver) if watch and solver.group.is_main else nullcontext():
             solver.solve()
     finally:
         solver.journal.close()
@@ -165,7 +165,7 @@ def _stopping_on_signals(solver: Solver) -> Iterator[None]:
 
     def stop(number: int, frame: FrameType | None) -> None:
         # Under torchrun one Ctrl-C can arrive twice.
-        if solver.stop_requested and number == signal.SIGINT and solver.team.size == 1:
+        if solver.stop_requested and number == signal.SIGINT and solver.group.size == 1:
             raise KeyboardInterrupt
         solver.stop_requested = True
 
@@ -182,10 +182,10 @@ def _stopping_on_signals(solver: Solver) -> Iterator[None]:
 
 
 @contextmanager
-def _leader_speaks() -> Iterator[None]:
+def _logging_on_main_process() -> Iterator[None]:
     ours = logging.getLogger("caffe_compat")
     level = ours.level
-    if team_size() > 1 and os.environ["RANK"] != "0":
+    if world_size() > 1 and os.environ["RANK"] != "0":
         ours.setLevel(logging.ERROR)
     try:
         yield

@@ -31,7 +31,7 @@ _ASSIGNMENT = re.compile(r"\s*([^=:{\s][^=:{]*?)\s*=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """All that decides a run. `proto` is the SolverParameter; the rest has no place in it."""
 
     proto: Message
@@ -63,7 +63,7 @@ class Settings:
         return prefix
 
 
-def read_settings(path: PathLike, changes: Iterable[str] = ()) -> Settings:
+def read_settings(path: PathLike, changes: Iterable[str] = ()) -> RunSettings:
     """Read a solver file, or a built-in recipe by its name.
 
     Each of `changes` is solver text, "field=value", or "LAYER.field.field=value" for the network.
@@ -79,7 +79,7 @@ def read_settings(path: PathLike, changes: Iterable[str] = ()) -> Settings:
                 assign(proto, assignment[1].split("."), assignment[2])
             else:
                 proto.set.append(change)
-    return Settings(proto, str(path))
+    return RunSettings(proto, str(path))
 
 
 def split_stages(stages: Iterable[str]) -> list[str]:
@@ -88,12 +88,12 @@ def split_stages(stages: Iterable[str]) -> list[str]:
 
 
 def overridden(
-    settings: Settings,
+    settings: RunSettings,
     stages: Iterable[str] = (),
     level: int | None = None,
     freeze: Iterable[str] = (),
     **fields: object,
-) -> Settings:
+) -> RunSettings:
     """With more stages and frozen layers, another level, and those of the solver's `fields` that are not None."""
     proto = copied(settings.proto)
     try:

@@ -35,8 +35,8 @@ from caffe_compat.training.iteration import (
     seed_layers,
 )
 from caffe_compat.training.journal import Journal, Record
-from caffe_compat.training.processes import join_team, training_device, worker_count
-from caffe_compat.training.settings import Settings, checked, read_settings
+from caffe_compat.training.processes import join_group, training_device, worker_count
+from caffe_compat.training.settings import RunSettings, checked, read_settings
 from caffe_compat.training.snapshots import State, read_state, snapshot_paths, weights_beside, write_state
 from caffe_compat.training.start import fill_frozen_upsampling, layer_types, load_start, read_start
 from caffe_compat.training.statistics import measured_blobs
@@ -44,8 +44,8 @@ from caffe_compat.training.testing import Scores, score
 
 logger = logging.getLogger(__name__)
 
-# Looking at a loss makes the host wait for the GPU, so it is done only this often.
-_SECONDS_BETWEEN_LOOKS = 0.5
+# Fetching a loss makes the host wait for the GPU, so it is done only this often.
+_SECONDS_BETWEEN_FETCHES = 0.5
 _MOST_UNSEEN_LOSSES = 100
 
 
@@ -56,13 +56,13 @@ class Solver:
     weight's `grad` the update that it got.
     """
 
-    def __init__(self, settings: Settings | PathLike) -> None:
-        settings = settings if isinstance(settings, Settings) else read_settings(settings)
+    def __init__(self, settings: RunSettings | PathLike) -> None:
+        settings = settings if isinstance(settings, RunSettings) else read_settings(settings)
         with located(settings.origin):
             self.param = param = checked(settings.proto)
         self.settings = replace(settings, proto=param)
         self.device = training_device(param, settings.device)
-        self.team = join_team(self.device)
+        self.group = join_group(self.device)
         self.iter = 0
         self.run = pb.RunState(seed=max(param.random_seed, 0), stage=settings.stage, solver_type=param.type)
         self.inputs: dict[str, Tensor] = {}
@@ -88,10 +88,10 @@ class Solver:
         self._average: list[Tensor] = []
         self._unseen: list[tuple[Record, Tensor]] = []
         self._checks = DeferredChecks()
-        self._last_look = time.monotonic()
+        self._last_fetch = time.monotonic()
         self._prepared = False
         self._iterations_here = 0
-        self.feed.seek(self.team.rank, self.team.size)
+        self.feed.seek(self.group.rank, self.group.size)
 
     def _feed(self, number: int, workers: int) -> Feed:
         definition = self._definitions[number]
@@ -119,11 +119,11 @@ class Solver:
 
     @cached_property
     def iteration(self) -> Iteration:
-        return Iteration(self.fed, self.param, self.team)
+        return Iteration(self.fed, self.param, self.group)
 
     @cached_property
     def replayer(self) -> IterationReplayer | None:
-        wanted = self.param.cuda_graph and self.device.type == "cuda" and self.team.size == 1
+        wanted = self.param.cuda_graph and self.device.type == "cuda" and self.group.size == 1
         vouched = self.param.HasField("cuda_graph")
         return IterationReplayer(self.iteration, self.device) if wanted and can_replay(self.net, vouched) else None
 
@@ -142,7 +142,7 @@ class Solver:
         fill_frozen_upsampling(self.net)
         self.iteration.join_processes()
         check_data(self.fed)
-        for index in self._scheduled_tests if self.team.leads else ():
+        for index in self._scheduled_tests if self.group.is_main else ():
             check_data(self.test_net(index))
         if self.param.lr_policy == "plateau":
             require_loss(self.test_net(0).net)
@@ -178,7 +178,7 @@ class Solver:
                 if asked or (param.snapshot and self.iter % param.snapshot == 0):
                     self.snapshot_requested = False
                     self.snapshot()
-        self._look_at_losses()
+        self._fetch_losses()
 
     def _own_random_state(self) -> AbstractContextManager[object]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
@@ -193,8 +193,8 @@ class Solver:
             iteration.forward.side_weight.fill_(1 - done)
         iteration.forward.keep = self.keep
         # Random layers follow the batch's number, whichever process has it and wherever the run was resumed.
-        numbers = range(self.run.batches, self.run.batches + self.param.iter_size * self.team.size)
-        seeds = [self._seed(0, number) for number in numbers[self.team.rank :: self.team.size]]
+        numbers = range(self.run.batches, self.run.batches + self.param.iter_size * self.group.size)
+        seeds = [self._seed(0, number) for number in numbers[self.group.rank :: self.group.size]]
         batches = [{**self.inputs, **self.feed.read()} for _ in seeds]
         with self._checks.collecting():
             values = (self.replayer if self.replayer and not self.keep else iteration)(batches, seeds)
@@ -207,16 +207,16 @@ class Solver:
             self._add_to_average()
         elif self._average:  # the run was resumed with a later end
             self._average, self.run.averaged = [], 0
-        # Several processes must all look at the same iterations.
-        most_unseen = 1 if self.device.type == "cpu" or self.team.size > 1 else _MOST_UNSEEN_LOSSES
-        if len(self._unseen) >= most_unseen or time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
-            self._look_at_losses()
+        # Several processes must all fetch at the same iterations.
+        most_unseen = 1 if self.device.type == "cpu" or self.group.size > 1 else _MOST_UNSEEN_LOSSES
+        if len(self._unseen) >= most_unseen or time.monotonic() - self._last_fetch > _SECONDS_BETWEEN_FETCHES:
+            self._fetch_losses()
 
     def _agree(self, elapsed: float) -> bool:
         """Settle with the other processes what time it is, whether to stop, and whether a snapshot was asked for."""
         # The first iterations start workers and libraries. On the clock, they would eat a short run's warm-up.
         settled = self._iterations_here > (EAGER_RUNS + 1 if self.replayer else 1)
-        elapsed, stop, snapshot = self.team.largest(elapsed * settled, self.stop_requested, self.snapshot_requested)
+        elapsed, stop, snapshot = self.group.largest(elapsed * settled, self.stop_requested, self.snapshot_requested)
         self.run.seconds += elapsed
         self.stopped = bool(stop)
         return bool(snapshot)
@@ -229,14 +229,14 @@ class Solver:
         if weights:
             torch._foreach_lerp_(self._average, weights, 1 / self.run.averaged)
 
-    def _look_at_losses(self) -> None:
+    def _fetch_losses(self) -> None:
         if not self._unseen:
             return
         unseen, self._unseen = self._unseen, []
         with located(self.net.definition.origin):
             self._checks.check()
-        rows = self.team.mean(torch.stack([values for _, values in unseen]).cpu()).tolist()
-        self._last_look = time.monotonic()
+        rows = self.group.mean(torch.stack([values for _, values in unseen]).cpu()).tolist()
+        self._last_fetch = time.monotonic()
         for (record, _), (loss, *outputs) in zip(unseen, rows, strict=True):
             if not math.isfinite(loss):
                 value = "NaN" if math.isnan(loss) else "infinite, about to be NaN,"
@@ -259,9 +259,9 @@ class Solver:
             return score(fed, self.param.test_iter[index], self.param.precision, inputs)
 
     def test_all(self) -> None:
-        self._look_at_losses()
+        self._fetch_losses()
         for index in self._scheduled_tests:
-            scores = self.team.from_leader(self.test(index) if self.team.leads else None)
+            scores = self.group.broadcast(self.test(index) if self.group.is_main else None)
             self.journal.tested(self.iter, index, scores)
             if index == 0 and self.param.lr_policy == "plateau":
                 schedule.note_validation_loss(self.param, self.run, scores.loss)
@@ -273,9 +273,9 @@ class Solver:
 
     def snapshot(self) -> Path:
         """Write the weights and then the state, so that a state on disk always has its weights."""
-        self._look_at_losses()
+        self._fetch_losses()
         weights_path, state_path = self._snapshot_paths
-        if self.team.leads:
+        if self.group.is_main:
             weights, updater = weights_of(self.net), self.iteration.updater
             history = []
             for kind in updater.history:
@@ -321,11 +321,11 @@ class Solver:
         _load(self._average, state.average)
         self.iter, self.last_snapshot = state.iteration, Path(path)
         if state.run is None:
-            self.run.batches = self.iter * self.param.iter_size * self.team.size
+            self.run.batches = self.iter * self.param.iter_size * self.group.size
         else:
             self.run = copied(state.run)
         self.feed.reseed(self.run.seed)
-        self.feed.seek(self.run.batches + self.team.rank, self.team.size)
+        self.feed.seek(self.run.batches + self.group.rank, self.group.size)
         for index, fed in self._tests.items():
             fed.feed.reseed(self.run.seed)
             fed.feed.seek(self.run.tests * self.param.test_iter[index], period=fed.feed.period)

@@ -5,7 +5,7 @@ from scipy import ndimage
 from caffe_compat.data.layouts import read_scenes
 from caffe_compat.data.synthetic.motion import Motion, about, tilted
 from caffe_compat.data.synthetic.photos import find_photos
-from caffe_compat.data.synthetic.render import Layer, render
+from caffe_compat.data.synthetic.render import Sprite, render
 from caffe_compat.data.synthetic.scenes import Synthesizer
 from caffe_compat.media.flow_files import read_flow
 from caffe_compat.media.images import read_image, read_map, write_image
@@ -22,8 +22,8 @@ def pulled_back(frame, flow):
 def test_a_square_moves_by_its_flow_and_hides_what_is_behind():
     rng = np.random.default_rng(0)
     ground, square = (np.dstack([rng.integers(0, 256, (n, n, 3)), np.full((n, n), 255)]).astype("u1") for n in (40, 10))
-    moving = Layer(square, np.array([12, 15]), Motion(about((0, 0), (5, -3))), 1)
-    scene = render([Layer(ground, np.array([0, 0]), Motion(), 0), moving], (40, 40), previous=True)
+    moving = Sprite(square, np.array([12, 15]), Motion(about((0, 0), (5, -3))), 1)
+    scene = render([Sprite(ground, np.array([0, 0]), Motion(), 0), moving], (40, 40), previous=True)
     for frame, (x, y) in zip(scene.frames, ((12, 15), (17, 12), (7, 18)), strict=True):
         expected = ground[..., :3].copy()
         expected[y : y + 10, x : x + 10] = square[..., :3]

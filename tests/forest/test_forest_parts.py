@@ -6,7 +6,7 @@ from scipy.ndimage import label as connected_regions
 from caffe_compat import CaffeCompatError
 from caffe_compat.evaluation import truth_from_mask
 from caffe_compat.forest.channels import appearance_channels, flow_channels
-from caffe_compat.forest.patches import Pool, cut_into_segments
+from caffe_compat.forest.patches import PatchPool, cut_into_segments
 from caffe_compat.forest.predicting import predict
 from caffe_compat.forest.trees import Forest
 
@@ -79,7 +79,7 @@ def test_segments_are_scipys_largest_regions(density):
 def test_a_pool_leaves_out_patches_that_touch_unknown_labels():
     label = np.zeros((40, 80), np.float32)
     label[:, [20, 60]], label[:, 50:] = 1, 255
-    pool = Pool([(np.zeros((20, 40, 1), np.float32), label)])
+    pool = PatchPool([(np.zeros((20, 40, 1), np.float32), label)])
     patches = pool.draw(10**6, 0.5, np.random.default_rng(0))
     centres = 2 * (patches.starts.astype(int) // 3 % pool.sheet.shape[1])
     assert centres.min() >= 8 and centres.max() + 8 <= 50

@@ -16,7 +16,7 @@ _GRID_STEP = 4
 
 
 @dataclass
-class Layer:
+class Sprite:
     """A flat piece of a scene as the first frame sees it."""
 
     pixels: Array
@@ -37,7 +37,7 @@ class Rendering:
     objects: Array
 
 
-def render(layers: list[Layer], size: tuple[int, int], shutter: float = 0.0, previous: bool = False) -> Rendering:
+def render(layers: list[Sprite], size: tuple[int, int], shutter: float = 0.0, previous: bool = False) -> Rendering:
     """`shutter` is the share of the time between the frames over which motion blurs. The `previous` frame undoes it."""
     frames = np.zeros((2 + previous, *size, 3), np.uint8)
     flow, objects = np.zeros((*size, 2), np.float32), np.zeros(size, np.uint8)
@@ -90,7 +90,7 @@ def _displacement(mapping: Any, box: _Box) -> Array:
     return dense[step : step + box[0].stop - box[0].start, step : step + box[1].stop - box[1].start]
 
 
-def _blurred(layer: Layer, smear: Array) -> tuple[Array, int]:
+def _blurred(layer: Sprite, smear: Array) -> tuple[Array, int]:
     """The layer's pixels out of focus and smeared along a vector, and the margin that this added."""
     length = float(np.hypot(*smear))
     if length < 1.5 and not layer.defocus:

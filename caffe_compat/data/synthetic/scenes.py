@@ -13,8 +13,8 @@ import numpy as np
 from caffe_compat.data.scene_lists import LIST_NAME
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.synthetic import camera
+from caffe_compat.data.synthetic.builder import Difficulty, SceneBuilder
 from caffe_compat.data.synthetic.render import Rendering, render
-from caffe_compat.data.synthetic.stage import Difficulty, Stage
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.truth import truth_from_flow, truth_from_mask
 from caffe_compat.files import explained, write_text
@@ -47,7 +47,7 @@ class Synthesizer:
 
     def scene(self, index: int) -> Rendering:
         rng = np.random.default_rng([self.seed, index])
-        layers = Stage(rng, self.size, self.library, self.difficulty, self.effects).layers
+        layers = SceneBuilder(rng, self.size, self.library, self.difficulty, self.effects).layers
         if not self.effects:
             return render(layers, self.size, previous=self.previous)
         scene = render(layers, self.size, camera.shutter(rng), self.previous)

@@ -29,7 +29,7 @@ from caffe_compat.studies.segnet.runs import DataSet, Run
 from caffe_compat.training.class_weights import median_frequency_weights
 from caffe_compat.training.nets import apply_changes
 from caffe_compat.training.processes import training_device
-from caffe_compat.training.settings import Settings, overridden, read_settings
+from caffe_compat.training.settings import RunSettings, overridden, read_settings
 from caffe_compat.training.solver import Solver
 
 BATCH_SIZE = 6
@@ -37,7 +37,7 @@ _FITTING_PICTURES = 16
 
 
 class _InMemorySolver(Solver):
-    def __init__(self, settings: Settings, feed: InMemoryFeed) -> None:
+    def __init__(self, settings: RunSettings, feed: InMemoryFeed) -> None:
         self._given_feed = feed
         super().__init__(settings)
 

@@ -1,4 +1,4 @@
-"""Sets the stage for one random scene: the camera, a backdrop, and things that move or stand still."""
+"""Composes one random scene: the camera, a backdrop, and things that move or stand still."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from caffe_compat.data.augment import log_uniform
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.synthetic import photos, shapes
 from caffe_compat.data.synthetic.motion import Motion, about, heading, tilted
-from caffe_compat.data.synthetic.render import Layer
+from caffe_compat.data.synthetic.render import Sprite
 from caffe_compat.media import Array
 
 Difficulty = Literal["rigid-2d", "rigid-3d", "non-rigid"]
 TURN = 2 * math.pi
 
 
-class Stage:
+class SceneBuilder:
     """Fills `layers`, from back to front. Each source of `library` is drawn from equally often."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Stage:
         self.extent, self.unit = np.array(size[::-1], float), math.sqrt(size[0] * size[1])
         self.speed = self.unit * log_uniform(rng, 0.005, 0.11)
         self.camera = self._camera()
-        self.layers: list[Layer] = []
+        self.layers: list[Sprite] = []
         self.owners = 0
         shadow_offset = heading(rng.uniform(0, TURN)) * self.unit * rng.uniform(0.02, 0.2)
         self.sun = shadow_offset.astype(int) if effects and self.chance(0.3) else None
@@ -111,7 +111,7 @@ class Stage:
     def _add(self, color: Array, mask: Array, corner: Array, motion: Motion, defocus: float = 0) -> None:
         pixels = cv2.cvtColor(color, cv2.COLOR_RGB2RGBA)
         pixels[..., 3] = mask
-        self.layers.append(Layer(pixels, corner, motion, self.owners, defocus))
+        self.layers.append(Sprite(pixels, corner, motion, self.owners, defocus))
 
     def _add_backdrop(self) -> None:
         rng, margin = self.rng, min(math.ceil(self.speed), min(self.size) // 8)
@@ -211,10 +211,10 @@ class Stage:
         light = cv2.convertScaleAbs(roundness, alpha=depth, beta=255 * (1 - depth))
         return cv2.multiply(color, cv2.cvtColor(light, cv2.COLOR_GRAY2RGB), scale=(1 + depth / 4) / 255)
 
-    def _shadow(self, caster: Layer, sun: Array) -> Layer:
+    def _shadow(self, caster: Sprite, sun: Array) -> Sprite:
         pixels = np.zeros_like(caster.pixels)
         pixels[..., 3] = cv2.convertScaleAbs(caster.pixels[..., 3], alpha=self.rng.uniform(0.15, 0.6))
-        return Layer(pixels, caster.corner + sun, caster.motion, None, log_uniform(self.rng, 0.8, 3))
+        return Sprite(pixels, caster.corner + sun, caster.motion, None, log_uniform(self.rng, 0.8, 3))
 
     def _add_solid(self, centre: Array, radius: float) -> None:
         rng, kinds = self.rng, (shapes.blob, shapes.blob, shapes.polygon, shapes.box)
@@ -298,4 +298,4 @@ class Stage:
         pixels[..., :3] = (rng.choice((20, 150, 235)) + rng.normal(0, 10, 3)).clip(0, 255)
         pixels[..., 3:] = np.clip((density + 0.6) * rng.uniform(15, 70), 0, 190)
         motion = self.camera.after(about((0, 0), self._shift(self.speed / 2)))
-        self.layers.append(Layer(cv2.resize(pixels, size[::-1]), (-self.extent / 4).astype(int), motion, None))
+        self.layers.append(Sprite(cv2.resize(pixels, size[::-1]), (-self.extent / 4).astype(int), motion, None))
