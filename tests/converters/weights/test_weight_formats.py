@@ -17,7 +17,7 @@ from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.schema.messages import pb
 
-STORED, GOLDEN = Path(__file__).parent / "stored", Path(__file__).parents[1] / "golden"
+STORED, GOLDEN = Path(__file__).parents[1] / "stored", Path(__file__).parents[2] / "golden"
 SUFFIXES = ("caffemodel", "caffemodel.h5", "safetensors", "pt")
 SHAPES = {"conv/1.a": [(2, 3, 3, 3), (2,)], "norm": [(2,), (2,), (1,)], "höhe": [(2,)], "fc": [(2, 60), (2,)]}
 
