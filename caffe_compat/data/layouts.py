@@ -14,6 +14,8 @@ from caffe_compat.data.scenes import Annotation, Scene
 from caffe_compat.data.truth import annotations_of
 from caffe_compat.errors import CaffeCompatError, listing, suggest
 from caffe_compat.files import PathLike, explained, natural_key, visible_files
+from caffe_compat.media.image_files import IMAGE_SUFFIXES, UNREADABLE_SUFFIXES
+from caffe_compat.media.images import image_size
 
 _FRAMES = (".png", ".jpg", ".jpeg", ".ppm", ".webp", ".bmp", ".tif", ".tiff")
 _TRUTHS = (*_FRAMES, ".flo", ".pfm", ".pgm", ".mat")
@@ -28,7 +30,16 @@ def _folders(folder: Path) -> list[Path]:
 
 
 def _by_stem(folder: Path, suffixes: tuple[str, ...] = _TRUTHS) -> dict[str, Path]:
-    return {path.stem: path for path in visible_files(folder, suffixes)} if folder.is_dir() else {}
+    """Pictures of any other format count too, where no file with one of the `suffixes` has their name."""
+    others = {*IMAGE_SUFFIXES, *UNREADABLE_SUFFIXES} if ".png" in suffixes else ()
+    files = visible_files(folder, {*suffixes, *others}) if folder.is_dir() else []
+    found = {path.stem: path for path in files}
+    for preferred in (IMAGE_SUFFIXES, suffixes):
+        found |= {path.stem: path for path in files if path.suffix.lower() in preferred}
+    for path in found.values():
+        if path.suffix.lower() in UNREADABLE_SUFFIXES:
+            image_size(path)  # raises, with the format and the cure
+    return found
 
 
 def _numbered(folder: Path, suffixes: tuple[str, ...] = _TRUTHS) -> dict[int, Path]:

@@ -1,9 +1,11 @@
 import pytest
+from PIL import Image
 
 from caffe_compat import CaffeCompatError
 from caffe_compat.data.layouts import read_scenes
 from caffe_compat.data.lists import read_list
 from caffe_compat.data.scenes import Annotation
+from caffe_compat.data.synthetic.photos import find_photos
 
 
 def tree(root, *names):
@@ -156,3 +158,21 @@ def test_an_unknown_column_of_files_is_not_passed_over(tmp_path):
     (tree(tmp_path, "a.jpg", "m.png") / "list.csv").write_text("image,truth\na.jpg,-\na.jpg,m.png\n")
     with pytest.raises(CaffeCompatError, match="unknown column 'truth'"):
         read_scenes(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize("stray", ["train/b.DNG", "train/b.exr", "trainannot/b.exr"])
+def test_a_picture_that_cannot_be_read_is_refused(tmp_path, stray):
+    with pytest.raises(CaffeCompatError, match=f"{stray[-5:]}: cannot read"):
+        read_scenes(tree(tmp_path, "train/a.png", "trainannot/a.png", stray))
+
+
+def test_every_readable_format_counts_and_a_raw_twin_does_not(tmp_path):
+    pictures = ("a.jpg", "a.nef", "b.avif", "b.dng", "c.pgm")
+    scenes = read_scenes(tree(tmp_path, "trainannot/a.png", *(f"train/{name}" for name in pictures)))
+    assert [scene.image.name for scene in scenes] == ["a.jpg", "b.avif", "c.pgm"]
+
+
+def test_photographs_that_cannot_be_read_are_named(tmp_path, caplog):
+    Image.new("RGB", (4, 4)).save(tree(tmp_path, "b.dng") / "a.png")
+    assert [photo.name for photo in find_photos(tmp_path)] == ["a"]
+    assert "b.dng: cannot read" in caplog.text

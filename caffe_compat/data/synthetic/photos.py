@@ -18,6 +18,7 @@ from caffe_compat.data.truth import read_regions
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import visible_files
 from caffe_compat.media import Array
+from caffe_compat.media.image_files import UNREADABLE_SUFFIXES
 from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
 
 _LONGEST_SIDE = 1024
@@ -27,7 +28,8 @@ def find_photos(source: Path, split: str = "") -> list[Scene]:
     """The training pictures of a data set or a list file, or else every picture below a folder."""
     if not source.is_dir() or (source / LIST_NAME).exists() or find_splits(source) is not None:
         return read_scenes(source, split)
-    if not (paths := list(filter(_opens, visible_files(source, IMAGE_SUFFIXES, recursive=True)))):
+    pictures = visible_files(source, {*IMAGE_SUFFIXES, *UNREADABLE_SUFFIXES}, recursive=True)
+    if not (paths := list(filter(_opens, pictures))):
         raise CaffeCompatError(f"{source}: there are no readable pictures in this folder")
     return [Scene(path.relative_to(source).with_suffix("").as_posix(), path) for path in paths]
 
