@@ -15,7 +15,7 @@ from caffe_compat.media.images import read_image, read_map
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.text import read_message
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent / "converters/stored"
 CONTENT = (STORED / "weights.caffemodel").read_bytes()
 HED = models.PROTOTXT / "hed/deploy.prototxt"
 
