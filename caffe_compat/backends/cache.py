@@ -2,9 +2,11 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from caffe_compat import disk_cache
 from caffe_compat.backends.base import Engine
@@ -15,9 +17,20 @@ from caffe_compat.converters.onnx.metadata import Metadata
 from caffe_compat.graph.storing import unpack_graph
 from caffe_compat.models import ModelSource
 
+if TYPE_CHECKING:
+    from caffe_compat.net import Net
+
 logger = logging.getLogger(__name__)
 
 KIND = "graphs"
+
+
+@dataclass(frozen=True)
+class NetBuilder:
+    """Makes a network that is not what its files hold. `key` must change whenever that network would."""
+
+    build: "Callable[[], Net]"
+    key: str
 
 
 @dataclass(frozen=True)
@@ -30,21 +43,20 @@ class Request:
     # Only for fast precision.
     calibration: Calibration | None
     backend: str | None
+    builder: NetBuilder | None = None
 
     def key(self) -> str | None:
         """None where nothing is cached: torch has nothing to convert, and we cannot know what a plugin depends on."""
         source = self.source
         if self.device != "cpu" or self.backend == "torch" or source.plugins:
             return None
-        weights = source.weights_file(download=False)
-        if not all(path is None or path.is_file() for path in (source.path, weights)):
+        files = () if self.builder else (source.path, source.weights_file(download=False))
+        if not all(path is None or path.is_file() for path in files):
             return None  # loading says what is wrong, and a pipe can be read only once
         runtime = find_spec("onnxruntime")  # its first file changes with its version
         return disk_cache.make_key(
-            [
-                path and disk_cache.file_digest(Path(path))
-                for path in (source.path, weights, runtime and runtime.origin)
-            ],
+            [path and disk_cache.file_digest(Path(path)) for path in (*files, runtime and runtime.origin)],
+            self.builder and self.builder.key,
             replace(source, path=Path(), weights=None),
             self.outputs,
             self.calibration and self.calibration.key,

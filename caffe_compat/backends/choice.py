@@ -65,7 +65,7 @@ def convert(request: Request) -> tuple[Engine, Entry | None]:
 class _Conversion:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.net, fit = build_net(request.source)
+        self.net, fit = (request.builder.build(), None) if request.builder else build_net(request.source)
         specs = [step.layer.spec for step in self.net.steps]
         self.lowered = analyse(self.net, request.outputs or [default_output(self.net.definition, specs)])
         self.portable = optimised(self.lowered.graph, portable=True)

@@ -30,11 +30,12 @@ def open_engine(
     precision: Precision = "exact",
     calibration: Calibration | None = None,
     backend: str | None = None,
+    builder: cache.NetBuilder | None = None,
 ) -> Engine:
     """`outputs` are blob names; by default the one that `detect` shows. The precision "fast" needs a `calibration`.
 
     `backend`, or else $CAFFE_COMPAT_BACKEND, insists on one of BACKENDS. By default the fastest that can run the
-    network is taken.
+    network is taken. With a `builder`, `source` only names the network in messages.
     """
     backend = backend or os.environ.get("CAFFE_COMPAT_BACKEND") or None
     if backend not in (None, *BACKENDS):
@@ -55,6 +56,7 @@ def open_engine(
         device is not None,
         calibration if precision == "fast" else None,
         backend,
+        builder,
     )
     key = request.key()
     if key and (known := disk_cache.read(cache.KIND, key)):
