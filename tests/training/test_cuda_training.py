@@ -81,7 +81,7 @@ def test_training_after_the_newer_tf32_flag_was_set(project, monkeypatch):
 
 def test_a_layer_that_waits_for_the_gpu_runs_eagerly(project, difference, monkeypatch):
     class Peek(Layer):
-        __module__ = "caffe_compat.layers.peek"
+        built_in = True
 
         def top_shapes(self, *bottoms):
             return list(bottoms)
