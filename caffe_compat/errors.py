@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from importlib import import_module
 from typing import Any
+
+# A name of this length may have two wrong letters and still count as a typo.
+_LONG_NAME = 12
 
 
 class CaffeCompatError(Exception):
@@ -21,10 +24,13 @@ def located(place: object) -> Iterator[None]:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`, with a leading space; empty if none is near."""
-    by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    """A sentence that offers the known name that `name` is a likely typo of, with a leading space; else empty."""
+    by_lower_case, name = {candidate.lower(): candidate for candidate in known}, name.lower()
+    for nearest in get_close_matches(name, by_lower_case):
+        shared = sum(block.size for block in SequenceMatcher(None, name, nearest).get_matching_blocks())
+        if max(len(name), len(nearest)) - shared <= (2 if len(name) >= _LONG_NAME else 1):
+            return f" Did you mean {by_lower_case[nearest]!r}?"
+    return ""
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:

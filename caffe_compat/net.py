@@ -14,9 +14,10 @@ from caffe_compat.errors import CaffeCompatError, listing, located, suggest
 from caffe_compat.graph.symbols import Symbol, calls_between
 from caffe_compat.layers import Layer
 from caffe_compat.layers.base import channels_last
-from caffe_compat.layers.fillers import fill
+from caffe_compat.layers.fillers import can_fill, fill
 from caffe_compat.layers.params import Param, ParamTable
-from caffe_compat.layers.registry import create_layer, require_known_types
+from caffe_compat.layers.registry import create_layer
+from caffe_compat.layers.support import is_in_weight_filler, require_supported
 from caffe_compat.layers.torch_ops import as_tuple
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.geometry import Grids
@@ -99,7 +100,7 @@ class Net(nn.Module):
     def _build(self, input_shapes: dict[str, Shape]) -> None:
         with located(self.definition.origin):
             specs = active_layers(self.definition.proto, self.state)
-            require_known_types(specs)
+            require_supported(specs)
         unused: dict[str, bool] = {}
         blobs: dict[str, Symbol] = {}
         for spec in specs:
@@ -177,13 +178,17 @@ class Net(nn.Module):
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         for param in self.params if params is None else params:
             with self.blaming(param.layer.spec):
+                for unknown in filter(is_in_weight_filler, param.layer.spec.unknown_field):
+                    raise CaffeCompatError(f"its filler is needed, as it has no weights, but: {unknown.problem}")
                 fill(param.tensor, param.layer.fillers[param.index], generator)
 
     def randomize(self, seed: int = 0) -> None:
         """Seeded weights for a network that has none: as `fill`, but never all zeros, and with sound statistics."""
         generator = torch.Generator().manual_seed(seed)
         for param in self.params:
-            fill(param.tensor, param.layer.random_fillers()[param.index], generator)
+            filler = param.layer.random_fillers()[param.index]
+            stand_in = pb.FillerParameter(type="xavier")  # for a fork's own filler
+            fill(param.tensor, filler if can_fill(filler, param.tensor.shape) else stand_in, generator)
 
     @contextmanager
     def blaming(self, spec: Message) -> Iterator[None]:

@@ -6,16 +6,10 @@ from caffe_compat.converters.weights.adapting import model_info
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.net import Net, Step
 from caffe_compat.schema.messages import Message, copied, describe, pb
+from caffe_compat.schema.spellings import BVLC_TYPES
 from caffe_compat.schema.text import net_text
 from caffe_compat.schema.usage import describe_input
 
-BVLC_TYPES = frozenset(
-    """AbsVal Accuracy ArgMax BNLL BatchNorm BatchReindex Bias Clip Concat ContrastiveLoss Convolution Crop
-    Deconvolution Dropout DummyData ELU Eltwise Embed EuclideanLoss Exp Filter Flatten HDF5Output HingeLoss Im2col
-    InfogainLoss InnerProduct Input LRN LSTM LSTMUnit Log MVN MultinomialLogisticLoss PReLU Parameter Pooling Power
-    Python RNN ReLU Reduction Reshape SPP Scale Sigmoid SigmoidCrossEntropyLoss Silence Slice Softmax SoftmaxWithLoss
-    Split Swish TanH Threshold Tile""".split()  # noqa: SIM905
-)
 # The schema numbers the fields that BVLC lacks from here on, apart from a few that keep their fork's number.
 _FIRST_FOREIGN_NUMBER = 149
 _FOREIGN_FIELDS = ("bn_param", "class_weighting", "diag_val", "sample_weights_test")

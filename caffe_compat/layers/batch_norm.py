@@ -1,4 +1,4 @@
-"""The three batch normalisations: BVLC's, the SegNet fork's and the PSPNet fork's."""
+"""The batch normalisations of BVLC Caffe, NVCaffe and the SegNet and PSPNet forks."""
 
 import math
 from typing import Any
@@ -9,13 +9,20 @@ from torch import Tensor
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph import ops
 from caffe_compat.graph.symbols import Symbol
-from caffe_compat.layers.base import GraphLayer, Layer, constant_fillers, require_positive
+from caffe_compat.layers.base import GraphLayer, Layer, constant_fillers
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.shaping import reshaped, with_four_axes
 from caffe_compat.layers.statistics_meter import StatisticsMeter
 from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.messages import Message, enum_name
 from caffe_compat.schema.shapes import Shape, four_axes, require_channels
+
+
+def usable_eps(eps: float) -> float:
+    """Caffe allows 0, which torch refuses. The smallest float leaves any variance above 0 as it is."""
+    if not eps >= 0:
+        raise CaffeCompatError(f"eps must not be below 0, but it is {eps:g}")
+    return max(eps, torch.finfo(torch.float32).tiny)
 
 
 def batch_statistics(x: Value) -> tuple[Value, Value]:
@@ -62,10 +69,9 @@ class BatchNorm(Normalization):
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.batch_norm_param
-        self.eps: float = settings.eps
+        self.eps = usable_eps(settings.eps)
         self.decay: float = settings.moving_average_fraction
         self.frozen: bool | None = settings.use_global_stats if settings.HasField("use_global_stats") else None
-        require_positive(settings, "eps")
         channels = bottoms[0][1:2] or (1,)
         for shape in (channels, channels, (1,)):
             self.add_blob(shape, learned=False)
@@ -103,6 +109,49 @@ class BatchNorm(Normalization):
     def absorbs(self, following: Layer) -> bool:
         """Taking a Scale's blobs saves several passes over the blob."""
         return following.scales_channels() == len(self.blobs[0])
+
+
+@built_in("NVCaffeBatchNorm")
+class NVCaffeBatchNorm(Normalization):
+    """Its blobs are running averages of the mean and the variance, one that is never read, a scale and a shift."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        settings = self.spec.batch_norm_param
+        self.eps: float = max(settings.eps, 1e-5)  # as in the fork
+        self.decay: float = settings.moving_average_fraction
+        if len(bottoms[0]) < 2:
+            raise CaffeCompatError("needs a bottom of at least two axes")
+        channels = bottoms[0][1:2]
+        for shape, value in ((channels, 0), (channels, 0), ((1,), 1)):
+            self.add_blob(shape, value, learned=False)
+        self.add_blob(channels, settings.scale_filler if settings.HasField("scale_filler") else 1)
+        self.add_blob(channels, settings.bias_filler)
+
+    def random_fillers(self) -> list[Message | Tensor]:
+        return constant_fillers(0, 1, 1, 1, 0)
+
+    def fit_stored(self, blobs: list[Any]) -> list[Any]:
+        """Up to version 0.15 the scale and the shift came first."""
+        return [*blobs[2:], *blobs[:2]] if len(blobs) == 5 and blobs[4].size == 1 < blobs[2].size else blobs
+
+    def uses_batch(self) -> bool:
+        return self.training  # the fork ignores use_global_stats
+
+    def statistics_meter(self) -> StatisticsMeter | None:
+        meter = StatisticsMeter(lambda mean, variance: [mean, variance, *self.blobs[2:]])
+        return meter if self.training else None
+
+    def forward(self, x: Value) -> Value:
+        means, variances, _, scale, shift = self.blobs
+        require_channels(x.shape, len(means))
+        if not self.training:
+            return by_statistics(x, means, variances, scale, shift, self.eps)
+        y, mean, variance = by_batch(x, scale, shift, self.eps)
+        if isinstance(x, Tensor):
+            share = torch.where(variances.any(), 1 - self.decay, 1.0)  # the first batch starts the averages
+            means.lerp_(mean, share)
+            variances.lerp_(variance * (1 - x.shape[1] / x.numel()), share)  # the fork's is biased
+        return y
 
 
 @built_in("BN")
@@ -149,9 +198,9 @@ class PSPNetBN(Normalization):
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.bn_param
-        self.eps, self.momentum, self.frozen = settings.eps, settings.momentum, settings.frozen
-        if len(bottoms[0]) < 2 or not self.eps > 0:
-            raise CaffeCompatError("needs a bottom of at least two axes, and an eps above 0")
+        self.eps, self.momentum, self.frozen = usable_eps(settings.eps), settings.momentum, settings.frozen
+        if len(bottoms[0]) < 2:
+            raise CaffeCompatError("needs a bottom of at least two axes")
         shape = (1, bottoms[0][1], 1, 1)
         self.add_blob(shape, settings.slope_filler)
         self.add_blob(shape, settings.bias_filler)

@@ -92,6 +92,9 @@ class Convolution(Windowed):
     def setup(self, *bottoms: Shape) -> None:
         super().setup(*bottoms)
         settings = self.spec.convolution_param
+        if settings.filter_per_channel:
+            settings.num_output = settings.group = self.channels
+            settings.ClearField("filter_per_channel")
         require_positive(settings, "num_output", "group")
         self.outputs, self.groups = settings.num_output, settings.group
         self.apply_op: Callable[..., Value] = apply

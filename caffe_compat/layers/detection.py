@@ -7,7 +7,7 @@ from torch import Tensor
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph import ops
-from caffe_compat.layers.base import GraphLayer, refuse_fields, require_positive
+from caffe_compat.layers.base import GraphLayer, require_positive
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.shaping import reshaped
 from caffe_compat.layers.torch_ops import Value, apply
@@ -85,8 +85,6 @@ class DetectionOutput(GraphLayer):
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.detection_output_param
         require_positive(settings, "num_classes")
-        refuse_fields(settings, "visualize", "save_file")
-        refuse_fields(settings.save_output_param, "output_directory")
         # Early versions had these two outside nms_param.
         nms = settings.nms_param
         overlap = (settings if settings.HasField("nms_threshold") else nms).nms_threshold

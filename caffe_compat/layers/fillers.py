@@ -30,6 +30,14 @@ def check_filler(filler: Message | Tensor, shape: Sequence[int]) -> None:
         raise CaffeCompatError("a filler's min must not be above its max, nor its std below 0")
 
 
+def can_fill(filler: Message | Tensor, shape: Sequence[int]) -> bool:
+    try:
+        check_filler(filler, shape)
+    except CaffeCompatError:
+        return False
+    return True
+
+
 @torch.no_grad()
 def fill(blob: Tensor, filler: Message | Tensor, generator: torch.Generator | None = None) -> None:
     """Set `blob` from a FillerParameter, or to given values."""

@@ -7,7 +7,6 @@ from torch import nn
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.base import Layer
-from caffe_compat.layers.fillers import check_filler
 from caffe_compat.schema.messages import Message, pb
 from caffe_compat.schema.shapes import show_shape
 
@@ -46,8 +45,7 @@ class ParamTable:
             raise CaffeCompatError(f"has {len(specs)} param entries but {len(layer.blobs)} weight blobs")
         if layer.spec.blobs:
             _start_from_inline_blobs(layer)
-        for index, filler in enumerate(layer.fillers):
-            check_filler(filler, layer.blobs[index].shape)
+        for index in range(len(layer.fillers)):
             spec = specs[index] if index < len(specs) else pb.ParamSpec()
             if spec.name in self._shared:
                 param, agreed = self._shared[spec.name]

@@ -164,18 +164,28 @@ class _UserPass(torch.autograd.Function):
         return None, *context.layer.run_autograd(context.saved_tensors, gradients, context.needs_input_grad[1:])
 
 
+def _loaded_module(name: str) -> ModuleType | None:
+    return PLUGIN_MODULES.get(name.rpartition(".")[2]) or sys.modules.get(name)
+
+
+def missing_plugin(settings: Message) -> str:
+    """What to tell the user if the module that a `python_param` names may not be imported; otherwise empty."""
+    name = settings.module
+    if not name or IN_PYCAFFE.get() or _loaded_module(name):
+        return ""
+    return (
+        f"this layer is Python code, and a prototxt alone never runs any. If you trust the module {name!r}, "
+        f"pass --plugin {name.replace('.', '/')}.py"
+    )
+
+
 def _find_class(settings: Message) -> type[UserLayer]:
     name = settings.module
     if not name or not settings.layer:
         raise CaffeCompatError("python_param needs `module` and `layer`")
-    module = PLUGIN_MODULES.get(name.rpartition(".")[2]) or sys.modules.get(name)
-    if module is None and IN_PYCAFFE.get():
-        module = import_module(name)
-    if module is None:
-        raise CaffeCompatError(
-            f"this layer is Python code, and a prototxt alone never runs any. If you trust the module {name!r}, "
-            f"pass --plugin {name.replace('.', '/')}.py"
-        )
+    if problem := missing_plugin(settings):
+        raise CaffeCompatError(problem)
+    module = _loaded_module(name) or import_module(name)
     # By `vars`, because a module's own `__getattr__` could import more.
     layers = {key: it for key, it in vars(module).items() if isinstance(it, type) and issubclass(it, UserLayer)}
     if settings.layer not in layers:

@@ -1,11 +1,13 @@
 """The settings of a user's own layer as plain values. Its block needs no entry in the schema."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import text_format
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.schema.messages import Message
+from caffe_compat.schema.messages import Message, pb
+from caffe_compat.schema.text import layer_text
 
 _CLOSERS = {"{": "}", "<": ">"}
 _TRUTHS = {"true": True, "True": True, "false": False, "False": False}
@@ -17,12 +19,7 @@ def own_settings(layer: Message) -> dict[str, Any]:
     A field that repeats, or is written in brackets, is a list. An inner block is a dict, and an enum's value a string.
     """
     settings: dict[str, Any] = {}
-    known = [
-        (field.name, text_format.MessageToString(block))
-        for field, block in layer.ListFields()
-        if field.name.endswith("_param")
-    ]
-    for name, text in (*known, *((block.name, block.text) for block in layer.custom_block)):
+    for name, text in _block_texts(layer):
         try:
             fields = _fields(text_format.Tokenizer(text.split("\n")), "")
         except (text_format.ParseError, ValueError) as error:
@@ -31,6 +28,15 @@ def own_settings(layer: Message) -> dict[str, Any]:
             raise CaffeCompatError(f"{repeated} is set in two blocks")
         settings |= fields
     return settings
+
+
+def _block_texts(layer: Message) -> Iterator[tuple[str, str]]:
+    for field, block in layer.ListFields():
+        if field.name.endswith("_param"):
+            unknown = [each for each in layer.unknown_field if each.place[:1] == [field.name]]
+            text = layer_text(pb.LayerParameter(**{field.name: block}, unknown_field=unknown))
+            yield field.name, text.partition("{")[2].rpartition("}")[0]
+    yield from ((block.name, block.text) for block in layer.custom_block)
 
 
 def _fields(tokens: text_format.Tokenizer, closer: str) -> dict[str, Any]:

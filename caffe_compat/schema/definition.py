@@ -7,6 +7,7 @@ from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike
 from caffe_compat.schema.dialects import apply_dialect, decide_dialect, evident_fork
 from caffe_compat.schema.messages import Message, copied, pb
+from caffe_compat.schema.spellings import resolve_spellings
 from caffe_compat.schema.text import read_message
 from caffe_compat.schema.upgrade import upgrade_syntax
 
@@ -32,6 +33,7 @@ def define(
         upgrade_syntax(net)
         if not net.layer:
             raise CaffeCompatError("there are no layers in it")
+        resolve_spellings(net)
         dialect, reason = decide_dialect(net, dialect, weight_types)
         fork = evident_fork(net, weight_types)
         apply_dialect(net, dialect)

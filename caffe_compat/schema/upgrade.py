@@ -34,7 +34,9 @@ def upgrade_syntax(net: Message) -> None:
 
 
 def _from_v1(old: Message) -> Message:
-    kind = enum_name(old, "type")
+    # A fork's own type is no value of our enum.
+    foreign = [each.text.partition(":")[2].strip() for each in old.unknown_field if _is_type(each)]
+    kind = foreign[0] if foreign else enum_name(old, "type")
     layer = pb.LayerParameter(type=_V1_TYPES.get(kind, kind.title().replace("_", "")))
     specs = {"param": "name", "blob_share_mode": "share_mode", "blobs_lr": "lr_mult", "weight_decay": "decay_mult"}
     for field, value in old.ListFields():
@@ -42,9 +44,15 @@ def _from_v1(old: Message) -> Message:
             for index, item in enumerate(value):
                 spec = layer.param[index] if index < len(layer.param) else layer.param.add()
                 setattr(spec, specs[field.name], item)
+        elif field.name == "unknown_field":
+            layer.unknown_field.extend(each for each in value if not _is_type(each))
         elif field.name != "type":
             layer.MergeFrom(pb.LayerParameter(**{field.name: value}))
     return layer
+
+
+def _is_type(unknown: Message) -> bool:
+    return bool(unknown.name == "type" and not unknown.place)
 
 
 def _inputs_to_layer(net: Message) -> None:

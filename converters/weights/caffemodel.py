@@ -13,6 +13,8 @@ from caffe_compat.files import PathLike, read_bytes, write_bytes
 from caffe_compat.schema.messages import Message, pb
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit, and so Caffe's
+# By the numbers that NVCaffe and OpenCV's shrinkCaffeModel give them.
+_RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 
 
 def decode_blob(serialised: bytes) -> Blob:
@@ -21,6 +23,11 @@ def decode_blob(serialised: bytes) -> Blob:
     if blob.data:
         raw = b"".join(blob.data)
         values = np.frombuffer(raw, "<f4", len(raw) // 4)
+    elif blob.raw_data:
+        if blob.raw_data_type not in _RAW_TYPES:
+            raise CaffeCompatError(f"a blob's raw type is {blob.raw_data_type}, which is no kind of float")
+        kind = np.dtype(_RAW_TYPES[blob.raw_data_type])
+        values = np.frombuffer(blob.raw_data, kind, len(blob.raw_data) // kind.itemsize).astype(np.float32, copy=False)
     else:
         full = pb.BlobProto.FromString(serialised)
         values = np.array(full.data or full.double_data, np.float32)

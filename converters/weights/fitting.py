@@ -162,5 +162,8 @@ def is_spelt_out(layer: Layer) -> bool:
 
 
 def _same_shape(stored: Blob, blob: torch.Tensor) -> bool:
-    """Legacy files give every blob four axes, with ones in front."""
-    return stored.shape in (blob.shape, (1,) * (4 - blob.ndim) + blob.shape)
+    """Axes of length 1 do not count, as forks differ in them. But a 1x3 kernel is no 3x1, nor are inputs outputs."""
+    theirs, ours = stored.shape, tuple(blob.shape)
+    if len(theirs) == len(ours) and (theirs[:2] == ours[:2] or theirs[2:] == ours[2:]):
+        return theirs == ours
+    return [size for size in theirs if size != 1] == [size for size in ours if size != 1]

@@ -1,6 +1,6 @@
 import pytest
 
-from caffe_compat import CaffeCompatError
+from caffe_compat import CaffeCompatError, load
 from caffe_compat.schema.custom import own_settings
 from caffe_compat.schema.definition import define, read_definition
 from caffe_compat.schema.messages import pb
@@ -65,6 +65,7 @@ def test_files_as_people_save_them(tmp_path, saved):
 def test_faults_get_one_line(tmp_path, old, new, message):
     with pytest.raises(CaffeCompatError, match=message) as caught:
         read(tmp_path, NET.replace(old, new))
+        load(*tmp_path.iterdir())
     assert str(caught.value).startswith(str(tmp_path))
     assert "\n" not in str(caught.value)
 
