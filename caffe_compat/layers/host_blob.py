@@ -60,7 +60,18 @@ class Memory:
             self.array(tuple(tensor.shape))
 
 
+def _legacy_size(axis: int) -> property:
+    def size(blob: "Blob") -> int:
+        if len(blob.shape) > 4:
+            raise CaffeCompatError(f"a blob of {show_shape(blob.shape)} has no num, channels, height and width")
+        return (*blob.shape, 1, 1, 1, 1)[axis]
+
+    return property(size)
+
+
 class Blob:
+    num, channels, height, width = map(_legacy_size, range(4))
+
     def __init__(self, shape: Sequence[int] = ()) -> None:
         self.shape: Shape = tuple(shape)
         self.values, self.gradients = Memory(), Memory()
@@ -95,27 +106,6 @@ class Blob:
     @property
     def count(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def num(self) -> int:
-        return self._legacy_size(0)
-
-    @property
-    def channels(self) -> int:
-        return self._legacy_size(1)
-
-    @property
-    def height(self) -> int:
-        return self._legacy_size(2)
-
-    @property
-    def width(self) -> int:
-        return self._legacy_size(3)
-
-    def _legacy_size(self, axis: int) -> int:
-        if len(self.shape) > 4:
-            raise CaffeCompatError(f"a blob of {show_shape(self.shape)} has no num, channels, height and width")
-        return (*self.shape, 1, 1, 1, 1)[axis]
 
     def __repr__(self) -> str:
         return f"<Blob {show_shape(self.shape)}>"

@@ -136,8 +136,7 @@ class NetSpec:
     def __contains__(self, name: str) -> bool:
         return name in self.tops
 
-    def __setattr__(self, name: str, top: Top | Function) -> None:
-        self.tops[name] = top
+    __setattr__ = __setitem__
 
     def __getattr__(self, name: str) -> Any:
         tops = vars(self).get("tops", {})

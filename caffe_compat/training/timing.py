@@ -25,27 +25,25 @@ class LayerTime:
 
 def time_layers(fed: FedNet, iterations: int, precision: str = "exact") -> list[LayerTime]:
     """Each layer is timed alone, after one pass that does not count. Inputs that no data layer supplies are zeros."""
-    device = fed.feed.device
-    with arithmetic(precision, device):
-        _time_pass(fed, precision, 1)
-        passes = [
-            _time_pass(fed, precision, iterations) for _ in with_progress(range(iterations), iterations, "Timing")
-        ]
-    return [
-        LayerTime(rows[0].name, rows[0].type, sum(row.forward for row in rows), sum(row.backward for row in rows))
-        for rows in zip(*passes, strict=True)
-    ]
+    warm_up, rows = (
+        [LayerTime(step.layer.spec.name, step.layer.spec.type) for step in fed.net.steps] for _ in range(2)
+    )
+    with arithmetic(precision, fed.feed.device):
+        _time_pass(fed, precision, warm_up, 1)
+        for _ in with_progress(range(iterations), iterations, "Timing"):
+            _time_pass(fed, precision, rows, iterations)
+    return rows
 
 
-def _time_pass(fed: FedNet, precision: str, share: int) -> list[LayerTime]:
+def _time_pass(fed: FedNet, precision: str, rows: list[LayerTime], passes: int) -> None:
+    """Add this pass's share of the means to `rows`."""
     net, device = fed.net, fed.feed.device
-    rows = [LayerTime(step.layer.spec.name, step.layer.spec.type) for step in net.steps]
 
     @contextmanager
     def timed(row: LayerTime, direction: str) -> Iterator[None]:
         began = synchronized_time(device)
         yield
-        setattr(row, direction, 1000 * (synchronized_time(device) - began) / share)
+        setattr(row, direction, getattr(row, direction) + 1000 * (synchronized_time(device) - began) / passes)
 
     blobs = {name: torch.zeros(shape, device=device) for name, shape in net.inputs.items()}
     readers = (row for row, step in zip(rows, net.steps, strict=True) if fed.feed.shapes.keys() & {*step.tops})
@@ -63,7 +61,6 @@ def _time_pass(fed: FedNet, precision: str, share: int) -> list[LayerTime]:
             gradients = [torch.ones_like(top) for top in learning]
             with timed(row, "backward"):
                 torch.autograd.grad(learning, inputs, gradients, allow_unused=True)
-    return rows
 
 
 def synchronized_time(device: torch.device) -> float:

@@ -24,10 +24,10 @@ from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
 _LONGEST_SIDE = 1024
 
 
-def find_photos(source: Path, split: str = "") -> list[Scene]:
+def find_photos(source: Path) -> list[Scene]:
     """The training pictures of a data set or a list file, or else every picture below a folder."""
     if not source.is_dir() or (source / LIST_NAME).exists() or find_splits(source) is not None:
-        return read_scenes(source, split)
+        return read_scenes(source)
     pictures = visible_files(source, {*IMAGE_SUFFIXES, *UNREADABLE_SUFFIXES}, recursive=True)
     if not (paths := list(filter(_opens, pictures))):
         raise CaffeCompatError(f"{source}: there are no readable pictures in this folder")
@@ -60,10 +60,10 @@ def regions_of(photo: Scene) -> tuple[Array, ...]:
     return tuple(cv2.resize(each.astype(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT) for each in numbered)
 
 
-def clouds(rng: np.random.Generator, size: Sequence[int], grain: float, channels: int = 1) -> Array:
+def clouds(rng: np.random.Generator, size: Sequence[int], grain: float) -> Array:
     """Smooth float32 noise of deviation about 1, with features about `grain` pixels wide."""
-    coarse = rng.standard_normal((int(size[0] / grain) + 2, int(size[1] / grain) + 2, channels), np.float32)
-    return cv2.resize(coarse, (size[1], size[0]), interpolation=cv2.INTER_CUBIC).reshape(size[0], size[1], channels)
+    coarse = rng.standard_normal((int(size[0] / grain) + 2, int(size[1] / grain) + 2), np.float32)
+    return cv2.resize(coarse, (size[1], size[0]), interpolation=cv2.INTER_CUBIC)[..., None]
 
 
 def pattern(rng: np.random.Generator) -> Array:
