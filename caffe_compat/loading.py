@@ -10,11 +10,13 @@ from caffe_compat.converters.weights.sizing import sized_for
 from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
+from caffe_compat.layers.deployment import with_data_layers
 from caffe_compat.models import ModelSource
 from caffe_compat.net import Net
 from caffe_compat.plugins import load_plugins
 from caffe_compat.schema.definition import Definition, read_definition
-from caffe_compat.schema.state import active_layers, net_state
+from caffe_compat.schema.messages import describe
+from caffe_compat.schema.state import net_state
 from caffe_compat.schema.text import read_prototxt
 
 logger = logging.getLogger(__name__)
@@ -124,7 +126,7 @@ def shaped_net(
         if not name and len(dims) == 2:
             earlier, size = size or dims, dims
         else:
-            layers = active_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
+            layers = with_data_layers(definition.proto, net_state(definition.proto, phase, source.level, source.stages))
             name = name or next((top for layer in layers if not layer.bottom for top in layer.top), "")
             earlier = list(whole.setdefault(name, dims))
         if earlier != dims:
@@ -149,4 +151,13 @@ def _unfilled(
 ) -> Net:
     """The `weights` tell what a data layer leaves open, such as its number of channels."""
     state = (phase, source.level, source.stages)
-    return sized_for(weights, lambda shapes: Net(definition, *state, {**shapes, **given}, fill=False, deploy=deploy))
+
+    def build(shapes: InputShapes) -> Net:
+        return Net(definition, *state, {**shapes, **given}, fill=False, deploy=deploy, lenient=True)
+
+    net = sized_for(weights, build)
+    if net.left_out and not deploy:
+        logger.warning(
+            "%s: left out, as they cannot be built: %s", definition.origin, listing(map(describe, net.left_out))
+        )
+    return net

@@ -14,18 +14,25 @@ from caffe_compat.errors import CaffeCompatError, listing, located, suggest
 from caffe_compat.graph.symbols import Symbol, calls_between
 from caffe_compat.layers import Layer
 from caffe_compat.layers.base import channels_last
+from caffe_compat.layers.deployment import (
+    can_stand_as_input,
+    reads_data,
+    scoring_layers,
+    stand_in_for,
+    with_data_layers,
+)
 from caffe_compat.layers.fillers import can_fill, fill
 from caffe_compat.layers.params import Param, ParamTable
 from caffe_compat.layers.registry import create_layer
-from caffe_compat.layers.support import is_in_weight_filler, require_supported
+from caffe_compat.layers.support import is_in_weight_filler, missing_in, require_supported
 from caffe_compat.layers.torch_ops import as_tuple
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.geometry import Grids
 from caffe_compat.schema.messages import Message, describe, pb
-from caffe_compat.schema.shapes import Shape, require_sound_shape
+from caffe_compat.schema.shapes import Shape, require_sound_shape, show_shape
 from caffe_compat.schema.state import active_layers, net_state
 
-__all__ = ["Net", "Param", "Step", "laid_out"]
+__all__ = ["GuessedShapeError", "Net", "Param", "Step", "laid_out"]
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +40,12 @@ logger = logging.getLogger(__name__)
 _LAYER_FAULTS = (CaffeCompatError, RuntimeError, IndexError, ValueError, ArithmeticError, MemoryError)
 # Input values. With fewer, reordering the filters on each call costs more than channels-last saves.
 _WORTH_LAYING_OUT = 100_000
+
+
+class GuessedShapeError(CaffeCompatError):
+    """A layer cannot be built from the shapes that stand in for data. `guesses` has all such steps so far."""
+
+    guesses: Sequence["Step"] = ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,10 @@ class Net(nn.Module):
 
     The tops of Input and data layers are the inputs. With `deploy`, so are those of layers that would read samples by
     themselves. Weights are left unset with `fill=False`, for a caller that is about to load them.
+
+    `lenient` is for callers that read no data. A data layer that we lack then stands as an input. In the TEST phase, or
+    with `deploy`, losses and evaluation layers are left out if they cannot be built. With both, a network that has data
+    layers has its predictions as outputs, and not their scores.
     """
 
     def __init__(
@@ -74,6 +91,7 @@ class Net(nn.Module):
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         fill: bool = True,
         deploy: bool = False,
+        lenient: bool = False,
     ) -> None:
         super().__init__()
         self.definition = definition
@@ -90,7 +108,10 @@ class Net(nn.Module):
         self.shapes: dict[str, Shape] = {}
         # Where each blob's pixels lie in the input picture.
         self.grids: dict[str, Grids] = {}
-        self._deploy = deploy
+        self._deploy, self._lenient = deploy, lenient
+        # Losses, evaluation layers and their helpers: those that are not built, and those that no output needs.
+        self.left_out: list[Message] = []
+        self.pruned: list[Message] = []
         self._plans: dict[tuple[tuple[str, ...], bool], Plan] = {}
         self._fusions: dict[tuple[tuple[str, ...], bool], dict[int, Step]] = {}
         self._build({name: tuple(shape) for name, shape in (input_shapes or {}).items()})
@@ -99,18 +120,56 @@ class Net(nn.Module):
 
     def _build(self, input_shapes: dict[str, Shape]) -> None:
         with located(self.definition.origin):
-            specs = active_layers(self.definition.proto, self.state)
-            require_supported(specs)
-        unused: dict[str, bool] = {}
+            specs = (with_data_layers if self._lenient else active_layers)(self.definition.proto, self.state)
+            scoring = scoring_layers(specs) if self._lenient and (self._deploy or not self.training) else set()
+            kept = [spec for index, spec in enumerate(specs) if index not in scoring]
+            require_supported([spec for spec in kept if not (self._lenient and can_stand_as_input(spec))])
+        scorers = [specs[index] for index in sorted(scoring)]
+        if any(any(missing_in(spec)) for spec in scorers) or not self._add_all(specs, input_shapes, scoring):
+            self.left_out = scorers
+            self._add_all(kept, input_shapes, set())
+        self._require_blobs(input_shapes, self.inputs, "input")
+        if self.left_out or (self._deploy and not self.training and any(map(reads_data, specs))):
+            self.pruned = scorers
+        self._find_outputs()
+
+    def _add_all(self, specs: Sequence[Message], input_shapes: dict[str, Shape], scoring: set[int]) -> bool:
+        """False, with nothing built, if a layer in `scoring` does not fit the shapes that stand in for its labels."""
         blobs: dict[str, Symbol] = {}
-        for spec in specs:
+        for index, spec in enumerate(specs):
             with self.blaming(spec):
                 self._check_wiring(spec, specs)
-                step = self._add(spec, blobs, input_shapes)
+            try:
+                with self.blaming(spec):
+                    self._add(spec, blobs, input_shapes)
+            except CaffeCompatError as error:
+                sources = [step for step, _ in self._plan_for(spec.bottom) if step.is_input]
+                guesses = [step for step in sources if _is_guess(step, input_shapes)]
+                if index in scoring and any(_has_guessed_labels(step, input_shapes) for step in sources):
+                    self._clear()
+                    return False
+                if not guesses or type(error) is not CaffeCompatError:
+                    raise
+                shapes = listing(f"{step.tops[0]!r} as {show_shape(step.top_shapes[0])}" for step in guesses)
+                advice = f"The data's shape is not in the prototxt, and we guessed {shapes}; give it with --shape"
+                explained = GuessedShapeError(f"{error}. {advice}")
+                explained.guesses = [step for step in self.steps if _is_guess(step, input_shapes)]
+                raise explained from error.__cause__
+        return True
+
+    def _clear(self) -> None:
+        self.layers, self._table = nn.ModuleList(), ParamTable(self.force_backward)
+        self.params = self._table.params
+        for built in (self.steps, self.inputs, self.shapes, self.grids):
+            built.clear()
+
+    def _find_outputs(self) -> None:
+        pruned = set(map(id, self.pruned))
+        unused: dict[str, bool] = {}
+        for step in (step for step in self.steps if id(step.layer.spec) not in pruned):
             for name in step.bottoms:
                 unused.pop(name, None)
             unused |= dict.fromkeys(step.tops, not step.is_input)
-        self._require_blobs(input_shapes, self.inputs, "input")
         # Caffe's outputs are `unused`, sorted. An input that nothing reads is no result, so ours leave it out.
         self.unused = list(unused)
         written = dict.fromkeys(self._shown_bottoms("always"), True)
@@ -135,8 +194,8 @@ class Net(nn.Module):
             if len(getattr(spec, field)) not in (0, len(getattr(spec, blobs)) or 1):
                 raise CaffeCompatError(f"{field} needs one value for each {blobs}")
 
-    def _add(self, spec: Message, blobs: dict[str, Symbol], input_shapes: dict[str, Shape]) -> Step:
-        layer = create_layer(spec)
+    def _add(self, spec: Message, blobs: dict[str, Symbol], input_shapes: dict[str, Shape]) -> None:
+        layer = create_layer(spec, stand_in_for(spec))
         layer.model_info = self.definition.proto.model_info
         layer.connect(blobs)
         bottoms = [blobs[name] for name in spec.bottom]
@@ -158,7 +217,6 @@ class Net(nn.Module):
         )
         self.layers.append(layer)
         self.steps.append(step)
-        return step
 
     def train(self, mode: bool = True) -> Self:
         """Switches the layers' phase, except where a layer's own `phase` overrules the network's."""
@@ -230,16 +288,17 @@ class Net(nn.Module):
         key = (tuple(wanted), with_losses)
         if key not in self._plans:
             self._require_blobs(wanted, self.shapes, "blob")
-            needed, plan = set(wanted), []
-            for step in reversed(self.steps):
-                if needed.intersection(step.tops) or (with_losses and any(step.loss_weights)):
-                    plan.append(
-                        (step, [name for name in dict.fromkeys(step.bottoms + step.tops) if name not in needed])
-                    )
-                    needed.difference_update(step.tops)
-                    needed.update(step.bottoms)
-            self._plans[key] = plan[::-1]
+            self._plans[key] = self._plan_for(wanted, with_losses)
         return self._plans[key]
+
+    def _plan_for(self, wanted: Sequence[str], with_losses: bool = False) -> Plan:
+        needed, plan = set(wanted), []
+        for step in reversed(self.steps):
+            if needed.intersection(step.tops) or (with_losses and any(step.loss_weights)):
+                plan.append((step, [name for name in dict.fromkeys(step.bottoms + step.tops) if name not in needed]))
+                needed.difference_update(step.tops)
+                needed.update(step.bottoms)
+        return plan[::-1]
 
     def inputs_for(self, wanted: Sequence[str]) -> list[str]:
         """The inputs that those blobs depend on."""
@@ -340,6 +399,15 @@ def _tops(layer: Layer, bottoms: Sequence[Symbol], input_shapes: Mapping[str, Sh
     for name, top in zip(names, tops, strict=True):
         require_sound_shape(repr(name), top.shape)
     return tops
+
+
+def _is_guess(source: Step, given: Mapping[str, Shape]) -> bool:
+    return source.tops[0] not in given and (source.layer.guesses_size or source.layer.guesses_channels)
+
+
+def _has_guessed_labels(source: Step, given: Mapping[str, Shape]) -> bool:
+    """No data layer says what shape its labels have."""
+    return reads_data(source.layer.spec) and not given.keys() >= set(source.tops)
 
 
 def _is_watched(*layers: Layer) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from caffe_compat.converters.weights.adapting import model_info, weighted_steps
 from caffe_compat.converters.weights.fitting import Fit, apply_weights, misfit
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.loading import read_source, shaped_net
 from caffe_compat.models import ModelSource
 from caffe_compat.net import Net, Step
@@ -40,6 +40,8 @@ def summarise(source: ModelSource, phase: str | None = "test", shapes: Iterable[
         ("operations", f"{sum(step.cost for step in net.steps):,} (a multiply-add counts as one)"),
         ("weights", f"{weights.origin}: {fit}" if weights else "none given"),
     ]
+    if net.left_out:
+        facts.append(("left out", listing(f"{spec.name} ({spec.type})" for spec in net.left_out)))
     return Summary(rows, facts, misfit(net, weights, fit) if weights and fit and not source.partial else None)
 
 

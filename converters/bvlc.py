@@ -17,7 +17,7 @@ _FOREIGN_FIELDS = ("bn_param", "class_weighting", "diag_val", "sample_weights_te
 
 def bvlc_text(net: Net, outputs: Sequence[str] = ()) -> str:
     """The layers in use, or those that `outputs` need, as a deploy file: every data layer becomes an Input."""
-    steps = [step for step, _ in net.plan(outputs)] if outputs else net.steps
+    steps = [step for step, _ in net.plan(outputs or net.outputs)] if outputs or net.pruned else net.steps
     read = {name for step in steps for name in step.bottoms}
     layers = [layer for step in steps for layer in _stock_layers(step, read)]
     foreign = [f"{describe(layer)}{why}" for layer in layers if (why := _why_foreign(layer)) is not None]

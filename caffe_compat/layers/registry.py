@@ -56,8 +56,8 @@ def _home(module_class: type[nn.Module]) -> str:
     return f"{module_class.__module__}.{module_class.__qualname__}"
 
 
-def create_layer(spec: Message) -> Layer:
-    layer_class = LAYER_TYPES[spec.type]
+def create_layer(spec: Message, stand_in: type[Layer] | None = None) -> Layer:
+    layer_class = stand_in or LAYER_TYPES[spec.type]
     if layer_class.default_loss_weight and not spec.top:
         spec.top.append(spec.name)  # Caffe lets a loss leave its top unnamed
     _require_count(len(spec.bottom), layer_class.bottoms, "bottom")

@@ -3,12 +3,13 @@
 Most data layers leave sizes to their files. The shapes here then stand in until the caller gives the real ones.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.layers.base import Count, Sink, Source, require_positive
 from caffe_compat.layers.registry import built_in
-from caffe_compat.schema.messages import pb
+from caffe_compat.schema.custom import block_settings
+from caffe_compat.schema.messages import Message, pb
 from caffe_compat.schema.shapes import Shape
 
 USUAL_SIZE = 256
@@ -34,8 +35,12 @@ class Pictures(Source):
         grey = transform.force_gray or not (color or transform.force_color)
         channels = len(transform.mean_value) if len(transform.mean_value) > 1 else 1 if grey else 3
         self.guesses_channels = len(transform.mean_value) < 2 and not (grey or transform.force_color)
+        height, width = _forks_size(self.spec) or (height, width)
         self.guesses_size = not (transform.crop_size or height or width)
         return batch or 1, channels, *(transform.crop_size or length or USUAL_SIZE for length in (height, width))
+
+    def remark(self) -> str:
+        return "its shape is a guess" if self.guesses_size else ""
 
     def with_class(self, picture: Shape) -> list[Shape]:
         return [picture, picture[:1]][: len(self.spec.top)]
@@ -105,6 +110,51 @@ class HDF5Data(Pictures):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         picture = self.picture(self.spec.hdf5_data_param.batch_size)
         return [picture, *[picture[:1]] * (len(self.spec.top) - 1)]
+
+
+class ForeignData(Pictures):
+    """Stands in for a data layer that we lack. Its further tops get the shapes that their names suggest."""
+
+    tops = (1, None)
+    built_in = True
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        settings = _merged_settings(self.spec)
+        batch, height, width = (_count(settings, name) for name in ("batch_size", "new_height", "new_width"))
+        picture = self.picture(batch, settings.get("is_color") is not False, height, width)
+        return [picture, *(_shape_by_name(name.lower(), picture) for name in self.spec.top[1:])]
+
+    def remark(self) -> str:
+        return "; ".join(filter(None, ["stands as an input", super().remark()]))
+
+
+def _shape_by_name(name: str, picture: Shape) -> Shape:
+    batch, channels, *size = picture
+    if name in ("im_info", "rois"):  # as in Faster R-CNN
+        return batch, 3 if name == "im_info" else 5
+    is_picture = any(word in name for word in ("data", "im", "color", "rgb", "hha")) and "label" not in name
+    return batch, channels if is_picture else 1, *size
+
+
+def _merged_settings(spec: Message) -> dict[str, Any]:
+    return {name: value for block in block_settings(spec) for name, value in block.items()}
+
+
+def _count(settings: Any, name: str) -> int:
+    value = settings.get(name) if isinstance(settings, dict) else None
+    return value if isinstance(value, int) and value > 0 else 0
+
+
+def _forks_size(spec: Message) -> tuple[int, int] | None:
+    """The size that the SSD fork's `crop_h` and `crop_w`, or its `resize_param`, give."""
+    settings = _merged_settings(spec) if spec.unknown_field else {}
+    resize = settings.get("resize_param")
+    resize = resize[0] if isinstance(resize, list) and resize else resize  # YOLO's forks list several
+    sizes = (
+        (_count(settings, "crop_h"), _count(settings, "crop_w")),
+        (_count(resize, "height"), _count(resize, "width")),
+    )
+    return next(filter(all, sizes), None)
 
 
 @built_in("SceneData")

@@ -19,15 +19,20 @@ def own_settings(layer: Message) -> dict[str, Any]:
     A field that repeats, or is written in brackets, is a list. An inner block is a dict, and an enum's value a string.
     """
     settings: dict[str, Any] = {}
-    for name, text in _block_texts(layer):
-        try:
-            fields = _fields(text_format.Tokenizer(text.split("\n")), "")
-        except (text_format.ParseError, ValueError) as error:
-            raise CaffeCompatError(f"cannot read {name}: {str(error).rpartition(' : ')[2][:200]}") from None
+    for fields in block_settings(layer):
         for repeated in settings.keys() & fields.keys():
             raise CaffeCompatError(f"{repeated} is set in two blocks")
         settings |= fields
     return settings
+
+
+def block_settings(layer: Message) -> Iterator[dict[str, Any]]:
+    """As `own_settings`, for each block by itself."""
+    for name, text in _block_texts(layer):
+        try:
+            yield _fields(text_format.Tokenizer(text.split("\n")), "")
+        except (text_format.ParseError, ValueError) as error:
+            raise CaffeCompatError(f"cannot read {name}: {str(error).rpartition(' : ')[2][:200]}") from None
 
 
 def _block_texts(layer: Message) -> Iterator[tuple[str, str]]:

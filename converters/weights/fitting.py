@@ -148,7 +148,7 @@ def _fitting_stages(net: Net, weights: Weights) -> list[list[str]]:
             proto.state.CopyFrom(net.state)
             proto.state.stage[:] = stages = sorted(set(net.state.stage).symmetric_difference(switched))
             with suppress(CaffeCompatError):  # not all stages go together
-                other = Net(replace(net.definition, proto=proto), None, fill=False)
+                other = Net(replace(net.definition, proto=proto), None, fill=False, lenient=True)
                 if _matched(other, weights)[0].is_exact:
                     found.append(stages)
         if found:
