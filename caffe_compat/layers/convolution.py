@@ -98,6 +98,10 @@ class Convolution(Windowed):
         require_positive(settings, "num_output", "group")
         self.outputs, self.groups = settings.num_output, settings.group
         self.apply_op: Callable[..., Value] = apply
+        self.declared_size = bottoms[0][self.axis + 1 :]
+        axes = zip(self.declared_size, self.window.extent, self.window.before, self.window.stride, strict=True)
+        short = [(extent - length - 2 * pad, stride) for length, extent, pad, stride in axes]
+        self.overhang = tuple(by if 0 < by < stride else 0 for by, stride in short)
         if self.channels % self.groups or self.outputs % self.groups:
             counts = f"num_output ({self.outputs}) and the input channels ({self.channels})"
             raise CaffeCompatError(f"{counts} must be multiples of group ({self.groups})")
@@ -127,7 +131,14 @@ class Convolution(Windowed):
         return tuple(self.filter(x, weight, bias) for x in bottoms)
 
     def filter(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
-        return self.apply_op(ops.Conv(weight, bias, self.window, self.groups), x)
+        return self.apply_op(ops.Conv(weight, bias, self.window, self.groups), self._at_least_kernel_sized(x))
+
+    def _at_least_kernel_sized(self, x: Value) -> Value:
+        """Caffe's division rounds towards 0, so a kernel that overhangs by less than its stride still has one place."""
+        if not any(self.overhang) or tuple(x.shape[2:]) != self.declared_size:
+            return x
+        size = tuple(length + extra for length, extra in zip(self.declared_size, self.overhang, strict=True))
+        return apply(ops.Reshape(size, 2, 4), apply(ops.Pad((0, 0), self.overhang), x))  # holds a graph to this size
 
     def slide(self, batch: Tensor) -> Tensor:
         window = self.window

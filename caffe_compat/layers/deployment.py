@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from caffe_compat.layers import registry
 from caffe_compat.layers.base import Layer
-from caffe_compat.layers.registry import LAYER_TYPES
 from caffe_compat.layers.sources import ForeignData
 from caffe_compat.layers.support import missing_in
 from caffe_compat.schema.messages import Message
@@ -20,8 +20,8 @@ def reads_data(spec: Message) -> bool:
     """Whether it is a data layer, of whichever fork. Input is none."""
     if spec.bottom or not spec.top:
         return False
-    if spec.type in LAYER_TYPES:
-        return spec.type == "Python" or (LAYER_TYPES[spec.type].is_source and spec.type != "Input")
+    if spec.type in registry.LAYER_TYPES:
+        return spec.type == "Python" or (registry.LAYER_TYPES[spec.type].is_source and spec.type != "Input")
     blocks = [field.name for field, _ in spec.ListFields()] + [block.name for block in spec.custom_block]
     return "Data" in spec.type or any(name.endswith(("data_param", "transform_param")) for name in blocks)
 
@@ -88,8 +88,8 @@ def _is_judge(spec: Message, is_last: bool) -> bool:
     """A type that we lack is known by its name, by its loss weight, or by reading labels for no further layer."""
     if not spec.bottom or _has_typo(spec):
         return False
-    if spec.type in LAYER_TYPES and spec.type != "Python":
-        return bool(LAYER_TYPES[spec.type].default_loss_weight or spec.type.endswith("Accuracy"))
+    if spec.type in registry.LAYER_TYPES and spec.type != "Python":
+        return bool(registry.LAYER_TYPES[spec.type].default_loss_weight or spec.type.endswith("Accuracy"))
     name = spec.python_param.layer if spec.type == "Python" else spec.type
     reads_labels = is_last and any(map(_LABEL_NAME.search, spec.bottom[1:]))
     return bool(_SCORING_NAME.search(name) or any(spec.loss_weight) or reads_labels)

@@ -31,6 +31,8 @@ class Pictures(Source):
     tops: ClassVar[Count] = (1, 2)
 
     def picture(self, batch: int, color: bool = True, height: int = 0, width: int = 0) -> Shape:
+        if len(stated := self.spec.input_param.shape) and len(stated[0].dim) == 4:  # as in files written for Netscope
+            return tuple(stated[0].dim)
         transform = self.spec.transform_param
         grey = transform.force_gray or not (color or transform.force_color)
         channels = len(transform.mean_value) if len(transform.mean_value) > 1 else 1 if grey else 3

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from caffe_compat.errors import CaffeCompatError, suggest
+from caffe_compat.layers import registry
 from caffe_compat.layers.python import missing_plugin
-from caffe_compat.layers.registry import LAYER_TYPES
 from caffe_compat.schema.messages import Message, describe
 from caffe_compat.schema.spellings import BVLC_TYPES, TYPES
 
@@ -25,7 +25,7 @@ class Missing:
 
 def missing_in(spec: Message) -> Iterator[Missing]:
     """All that keeps a layer from being built as it is written."""
-    layer_class = LAYER_TYPES.get(spec.type)
+    layer_class = registry.LAYER_TYPES.get(spec.type)
     if layer_class is None:
         hint = _suggest_type(spec.type)
         yield Missing("type", spec.type, f"{describe(spec)}.{hint}", bool(hint))
@@ -72,5 +72,5 @@ def require_supported(specs: Sequence[Message]) -> None:
 def _suggest_type(name: str) -> str:
     """A further or another capital or digit makes another layer, such as CReLU or Pooling3D, and no typo."""
     marks = re.sub("[^A-Z0-9]", "", name)
-    known = [*LAYER_TYPES, *TYPES]
+    known = [*registry.LAYER_TYPES, *TYPES]
     return suggest(name, (it for it in known if it.lower() == name.lower() or re.sub("[^A-Z0-9]", "", it) == marks))
