@@ -7,13 +7,14 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.opencv import require_opencv
 
 if TYPE_CHECKING:
+    from caffe_compat import dnn
     from caffe_compat.inference.detector import Detector
     from caffe_compat.inference.segmenter import Segmenter
     from caffe_compat.layers import Layer, register_layer
     from caffe_compat.loading import load
     from caffe_compat.net import Net
 
-__all__ = ["CaffeCompatError", "Detector", "Layer", "Net", "Segmenter", "load", "register_layer"]
+__all__ = ["CaffeCompatError", "Detector", "Layer", "Net", "Segmenter", "dnn", "load", "register_layer"]
 
 # Imported on first use, because torch takes seconds to start and many commands never need it.
 _HOMES = {
@@ -27,6 +28,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "dnn":
+        return import_module(f"{__name__}.dnn")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_opencv()

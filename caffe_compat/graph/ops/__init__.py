@@ -1,6 +1,7 @@
 """The operations, one family a file. Blobs are (N, C, H, W) wherever an operation has rows and columns."""
 
 from caffe_compat.graph.ops.base import Array, Op, Opaque, per_channel
+from caffe_compat.graph.ops.centring import CentredCrop
 from caffe_compat.graph.ops.convolution import Conv, Deconv, Dense
 from caffe_compat.graph.ops.cutting import Crop, Pad, RepeatLines, Slice, Split, Trim
 from caffe_compat.graph.ops.detection import NonMaxSuppression
@@ -22,7 +23,8 @@ from caffe_compat.graph.ops.resizing import DepthToSpace, Resize, SizeRule, Upsa
 from caffe_compat.graph.ops.shaping import Align, Concat, Constant, Length, Range, Reshape, Tile, Transpose
 
 __all__ = [
-    "LRN", "Affine", "Align", "ArgMax", "Arithmetic", "Array", "Clip", "Combine", "Concat", "Constant", "Conv", "Crop",
+    "LRN", "Affine", "Align", "ArgMax", "Arithmetic", "Array", "CentredCrop",
+    "Clip", "Combine", "Concat", "Constant", "Conv", "Crop",
     "Deconv", "Dense", "DepthToSpace", "Function", "Length", "NonMaxSuppression", "Op", "Opaque", "PRelu", "Pad",
     "Pool", "PoolWithIndices", "Power", "Range", "Reduce", "Relu", "RepeatLines", "Reshape", "Resize", "Sigmoid",
     "SizeRule", "Slice", "Softmax", "Split", "Step", "Tile", "Transpose", "Trim", "Unpool", "Upsample",
