@@ -67,12 +67,14 @@ def scoring_layers(specs: Sequence[Message]) -> set[int]:
             judges[index] = predictions
         elif _is_judge(spec, is_last=read.isdisjoint(spec.top)):
             judges[index] = predictions or spec.bottom[:1]
-        elif spec.type == "Silence" and judges and not predictions:
+        elif spec.type == "Silence" and not predictions:
             judges[index] = []
         if index in judges:
             scores.update(spec.top)
         elif predictions or spec.convolution_param.num_output or spec.inner_product_param.num_output:
             learned.update(spec.top)
+    if all(specs[index].type == "Silence" for index in judges):
+        return set()
     scoring, needed, scored = set(judges), set[str](), set[str]()
     for index, spec in reversed(list(enumerate(specs))):
         if index in judges or (spec.bottom and needed.isdisjoint(spec.top) and scored.intersection(spec.top)):

@@ -1,6 +1,7 @@
 """Public prototxts that were picked without regard to their content."""
 
 import csv
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -84,7 +85,10 @@ def test_file_checks_runs_exports_and_matches_opencv(shared, peers_python, cli, 
         return
     assert checked.status == 0, checked.err
 
-    net = smallest(ModelSource.find(path))
+    # The widest layers hold most of the weights, and take most of the time to write and read.
+    text = re.sub(r"num_output\s*:\s*4096", "num_output: 128", path.read_text(errors="replace"))
+    (tmp_path / "narrow.prototxt").write_text(text)
+    net = smallest(ModelSource.find(tmp_path / "narrow.prototxt"))
     seed_weights(net)
     inputs, blobs = sample_inputs(net), comparable_blobs(net)
     with torch.no_grad():
@@ -95,7 +99,7 @@ def test_file_checks_runs_exports_and_matches_opencv(shared, peers_python, cli, 
     (tmp_path / "net.onnx").unlink()
 
     makers = {top: step.layer.spec.name for step in net.steps for top in step.tops}
-    write_job(tmp_path, path.read_text(errors="replace"), net, inputs, dict.fromkeys(map(makers.get, blobs), 0))
+    write_job(tmp_path, text, net, inputs, dict.fromkeys(map(makers.get, blobs), 0))
     (theirs,), complaints = run_jobs(peers_python, "opencv", [tmp_path])
     (tmp_path / "net.caffemodel").unlink()
     print("OpenCV runs it" if theirs else f"OpenCV refuses it: {complaints.strip()[-200:]}")
