@@ -20,6 +20,17 @@ def affine(x: Value, scale: float, shift: float) -> Value:
     return x + shift if shift else x
 
 
+def elu(x: Value, alpha: float) -> Value:
+    below = apply(ops.Function("exp"), apply(ops.Clip(None, 0), x)) - 1
+    return apply(ops.Relu(), x) + affine(below, alpha, 0)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)), in a form that cannot overflow."""
+    size = apply(ops.Function("abs"), x)
+    return (x + size) * 0.5 + apply(ops.Function("log"), apply(ops.Function("exp"), size * -1) + 1)
+
+
 def _log_of_base(settings: Message) -> float:
     if settings.base == -1:
         return 1.0
@@ -61,8 +72,7 @@ class ELU(GraphLayer):
         self.alpha: float = self.spec.elu_param.alpha
 
     def forward(self, x: Value) -> Value:
-        below = apply(ops.Function("exp"), apply(ops.Clip(None, 0), x)) - 1
-        return apply(ops.Relu(), x) + affine(below, self.alpha, 0)
+        return elu(x, self.alpha)
 
 
 @built_in("Sigmoid")
@@ -97,9 +107,7 @@ class AbsVal(GraphLayer):
 @built_in("BNLL")
 class BNLL(GraphLayer):
     def forward(self, x: Value) -> Value:
-        # log(1 + exp(x)), in a form that cannot overflow.
-        size = apply(ops.Function("abs"), x)
-        return (x + size) * 0.5 + apply(ops.Function("log"), apply(ops.Function("exp"), size * -1) + 1)
+        return softplus(x)
 
 
 @built_in("Clip")

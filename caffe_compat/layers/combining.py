@@ -1,5 +1,6 @@
 """Layers that join several blobs into one."""
 
+import math
 from collections.abc import Sequence
 
 from caffe_compat.errors import CaffeCompatError
@@ -36,7 +37,10 @@ class Concat(GraphLayer):
 
 @built_in("Eltwise")
 class Eltwise(GraphLayer):
-    """One bottom is allowed, as in the FlowNet fork, which scales a blob that way."""
+    """One bottom is allowed, as in the FlowNet fork, which scales a blob that way.
+
+    As in OpenCV, a bottom of NxCx1x1 stands for that value at every pixel.
+    """
 
     bottoms = (1, None)
 
@@ -44,6 +48,7 @@ class Eltwise(GraphLayer):
         settings = self.spec.eltwise_param
         self.operation = enum_name(settings, "operation")
         self.coefficients: list[float] = list(settings.coeff) or [1.0] * len(bottoms)
+        self.spreads = len(set(bottoms)) == 2 and (*bottoms[0][:2], 1, 1) in bottoms and set(map(len, bottoms)) == {4}
         if len(self.coefficients) != len(bottoms):
             raise CaffeCompatError(f"coeff has {len(self.coefficients)} values for {len(bottoms)} bottoms")
         if self.operation != "SUM" and set(self.coefficients) != {1}:
@@ -53,9 +58,18 @@ class Eltwise(GraphLayer):
         terms = [affine(blob, coefficient, 0) for blob, coefficient in zip(bottoms, self.coefficients, strict=True)]
         if len(terms) == 1:
             return terms[0]
+        if self.spreads:
+            terms = _spread(terms)
         if self.operation == "MAX":  # in a tie Caffe prefers the second bottom, then the first, then the others
             return apply(ops.Combine("max"), *terms[1::-1], *terms[2:])
         return apply(ops.Combine("sum" if self.operation == "SUM" else "product"), *terms)
+
+
+def _spread(blobs: Sequence[Value]) -> list[Value]:
+    """Those of NxCx1x1 repeated to the size of the largest."""
+    largest = max(blobs, key=lambda blob: math.prod(blob.shape))
+    zeros = apply(ops.Step(math.inf), largest)
+    return [zeros + blob if tuple(blob.shape) == (*largest.shape[:2], 1, 1) else blob for blob in blobs]
 
 
 @built_in("Axpy")

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from caffe_compat.layers.base import Layer, require_positive, stock_layer
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.torch_ops import Value, apply, as_tuple
 from caffe_compat.schema.geometry import Grids, Window, grids_through, read_window
-from caffe_compat.schema.messages import Message, describe, enum_name
+from caffe_compat.schema.messages import Message, describe, enum_name, pb
 from caffe_compat.schema.shapes import Shape, require_pictures, show_shape
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,10 @@ _FLOAT = torch.finfo(torch.float32)
 
 @built_in("Pooling")
 class Pooling(Layer):
-    """The second top of MAX holds each maximum's place in its map, as row * width + column."""
+    """The second top of MAX holds each maximum's place in its map, as row * width + column.
+
+    A blob of NxCxDxHxW is pooled over its rows and columns, and then in depth.
+    """
 
     preserves = "values"
     tops = (1, 2)
@@ -38,8 +42,11 @@ class Pooling(Layer):
             raise CaffeCompatError("only pool: MAX has a second top, the mask")
         if self.whole and any(map(settings.HasField, ("kernel_size", "kernel_h", "kernel_w"))):
             raise CaffeCompatError("global_pooling takes no kernel size")
-        window = read_window(settings, default_kernel=int(self.whole))
-        if self.whole and (any(window.before) or window.stride != (1, 1)):
+        self.channels = bottoms[0][1] if len(bottoms[0]) == 5 else None
+        if self.channels and (self.masked or self.method == "STOCHASTIC"):
+            raise CaffeCompatError("pooling over three axes is MAX or AVE, with no mask")
+        window = read_window(_with_lists(self.spec), 3 if self.channels else 2, default_kernel=int(self.whole))
+        if self.whole and (any(window.before) or set(window.stride) != {1}):
             raise CaffeCompatError("global_pooling needs pad 0 and stride 1")
         if any(pad >= kernel for pad, kernel in zip(window.before, window.kernel, strict=True)):
             raise CaffeCompatError(f"pad ({show_shape(window.before)}) must be below kernel_size")
@@ -51,12 +58,16 @@ class Pooling(Layer):
         return not (self.method == "STOCHASTIC" and self.training) and not (self.whole and self.masked)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        if self.channels:
+            return super().top_shapes(*bottoms)
         return ops.Pool("max", None if self.whole else self.window).shapes(*bottoms) * len(self.spec.top)
 
     def top_grids(self, bottoms: Sequence[tuple[Shape, Grids]], top: Shape) -> Grids:
         return None if self.whole else grids_through(bottoms[0][1], [self.window.reach(axis) for axis in (0, 1)])
 
     def forward(self, x: Value) -> Value:
+        if self.channels:
+            return self._pool_volume("max" if self.method == "MAX" else "mean", self.channels, x)
         if self.method != "STOCHASTIC":
             return self._pool("indices" if self.masked else "max" if self.method == "MAX" else "mean", x)
         if not self.training:  # what picking gives on average
@@ -66,8 +77,21 @@ class Pooling(Layer):
         places = self._pool("indices", x.detach() / torch.empty_like(x).exponential_())[1].long()
         return x.flatten(2).gather(2, places.flatten(2).clamp(min=0)).reshape(places.shape)
 
-    def _pool(self, kind: str, x: Value) -> Value:
-        window = self.window
+    def _pool_volume(self, kind: Literal["max", "mean"], channels: int, x: Value) -> Value:
+        if x.ndim != 5 or x.shape[1] != channels:
+            raise CaffeCompatError(f"needs a bottom of Nx{channels}xDxHxW, not {show_shape(x.shape)}")
+        if self.whole:
+            return apply(ops.Reduce(kind, (2, 3, 4)), x)
+        axes = astuple(self.window)
+        in_depth = Window(*((sizes[0], neutral) for sizes, neutral in zip(axes, (1, 1, 0, 0, 1), strict=True)))
+        x = apply(ops.Reshape((channels,), 1, 2), x)  # so that an export does not take the channels to be free
+        for window in (Window(*(sizes[1:] for sizes in axes)), in_depth):
+            maps = self._pool(kind, apply(ops.Reshape((-1,), 1, 3), x), window)
+            x = apply(ops.Transpose((0, 1, 3, 2, 4)), apply(ops.Reshape((channels, -1), 1, 2), maps))
+        return x
+
+    def _pool(self, kind: str, x: Value, window: Window | None = None) -> Value:
+        window = window or self.window
         if self.whole and kind == "indices":
             return tuple(each[..., None, None].float() for each in x.flatten(2).max(2))
         if self.whole:
@@ -104,6 +128,19 @@ class Pooling(Layer):
         logger.warning("%s rounds down, which needs a BVLC Caffe later than 1.0; OpenCV 4 cannot", describe(spec))
         spec.pooling_param.round_mode = spec.pooling_param.FLOOR
         return [spec]
+
+
+def _with_lists(spec: Message) -> Message:
+    """The window's fields as a Convolution has them, where each may be a list."""
+    window = pb.ConvolutionParameter()
+    for field, value in spec.pooling_param.ListFields():
+        if field.name in ("kernel_size", "stride", "pad"):
+            getattr(window, field.name).append(value)
+        elif field.name.endswith(("_h", "_w")):
+            setattr(window, field.name, value)
+    for field, values in spec.window_param.ListFields():
+        getattr(window, field.name).extend(values)
+    return window
 
 
 def _pool_filled_windows(kind: str, window: Window, x: Value) -> Value:

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.layers.base import Layer, require_positive
+from caffe_compat.graph import ops
+from caffe_compat.layers.base import GraphLayer, Layer, refuse_fields, require_positive
 from caffe_compat.layers.registry import built_in
+from caffe_compat.layers.torch_ops import Value, apply
 from caffe_compat.schema.shapes import Shape, show_shape
 
 
@@ -137,3 +139,22 @@ class RNN(Recurrent):
 
     def output(self, hidden: Tensor) -> Tensor:
         return functional.linear(hidden, *self.blobs[-2:]).tanh()
+
+
+@built_in("Lstm")
+class Lstm(GraphLayer):
+    """CTPN's. It takes no markers, and every call starts from zeros, so the number of time steps is free."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        settings = self.spec.lstm_param
+        require_positive(settings, "num_output")
+        refuse_fields(settings, "batch_size", *["clipping_threshold"] * self.training)
+        if len(bottoms[0]) < 3:
+            raise CaffeCompatError(f"needs a bottom of time steps x streams x values, not {show_shape(bottoms[0])}")
+        gates = 4 * settings.num_output
+        self.add_blob((gates, math.prod(bottoms[0][2:])), settings.weight_filler)
+        self.add_blob((gates, settings.num_output), settings.weight_filler)
+        self.add_blob((gates,), settings.bias_filler)
+
+    def forward(self, x: Value) -> Value:
+        return apply(ops.LSTM(*self.blobs), apply(ops.Reshape((-1,), 2, x.ndim), x))

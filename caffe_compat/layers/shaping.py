@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from caffe_compat.layers.combining import axis_or_legacy_dim
 from caffe_compat.layers.index_guard import guarded_indices
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.torch_ops import Value, apply
+from caffe_compat.schema.geometry import MAX_WINDOW
 from caffe_compat.schema.shapes import Shape, canonical_axis, four_axes, require_sound_shape, show_shape
 
 
@@ -79,6 +81,27 @@ class Tile(Rearranging):
         settings, rank = self.spec.tile_param, len(bottoms[0])
         require_positive(settings, "tiles")
         self.op = ops.Tile(canonical_axis(settings.axis, rank), settings.tiles)
+
+
+@built_in("Reverse")
+class Reverse(Rearranging):
+    def setup(self, *bottoms: Shape) -> None:
+        self.op = ops.Reverse(canonical_axis(self.spec.reverse_param.axis, len(bottoms[0])))
+
+
+def shuffled_channels(shape: Shape, groups: int) -> ops.Take:
+    """Takes the first channel of each group, then the second of each, and so on."""
+    if len(shape) < 2 or shape[1] % groups or shape[1] > MAX_WINDOW:
+        raise CaffeCompatError(f"cannot divide the channels of {show_shape(shape)} into {groups} groups")
+    order = np.arange(shape[1]).reshape(groups, -1).T
+    return ops.Take(1, tuple(order.ravel().tolist()), shape[1])
+
+
+@built_in("ShuffleChannel")
+class ShuffleChannel(Rearranging):
+    def setup(self, *bottoms: Shape) -> None:
+        require_positive(self.spec.shuffle_channel_param, "group")
+        self.op = shuffled_channels(bottoms[0], self.spec.shuffle_channel_param.group)
 
 
 @built_in("Slice")

@@ -213,5 +213,10 @@ def _suppress(op: ops.NonMaxSuppression, *inputs: Tensor) -> Tensor:
     return torch.from_numpy(op.compute(np, *(x.detach().cpu().numpy() for x in inputs))).to(inputs[0].device)
 
 
+@_computes(ops.RegionMax)
+def _region_max(op: ops.RegionMax, x: Tensor, *bounds: Tensor) -> Any:
+    return op.compute(torch, x, *(each.detach() for each in bounds))
+
+
 def as_tuple(tops: Value | Sequence[Value]) -> tuple[Value, ...]:
     return (tops,) if isinstance(tops, Tensor | Symbol) else tuple(tops)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.schema.messages import Message, describe, pb
+from caffe_compat.schema.volumes import from_c3d, gather_window_lists
 
 # A rewrite changes a layer in place. It may return a further layer, which then works in place on the first one's top.
 Rewrite = Callable[[Message], Message | None]
@@ -36,6 +37,13 @@ HINTS = {
 
 # The types that users have registered layers of their own for. These are never rewritten.
 USERS_TYPES: set[str] = set()
+# Tests of a `python_param`, for whether the user has supplied its module. If so, that code runs and not ours.
+USERS_MODULES: list[Callable[[Message], bool]] = []
+# By module and class, the Python layers that we have built in.
+_PYTHON_LAYERS = {
+    ("rpn.proposal_layer", "ProposalLayer"): "RPNProposal",
+    ("layers.text_proposal_layer", "ProposalLayer"): "TextProposal",
+}
 
 
 def _depthwise(layer: Message) -> None:
@@ -106,12 +114,28 @@ def _scale_bias(layer: Message) -> None:
     settings.ClearField("scale_bias")
 
 
+def _known_python_layer(layer: Message) -> None:
+    settings = layer.python_param
+    if not any(is_supplied(settings) for is_supplied in USERS_MODULES):
+        layer.type = _PYTHON_LAYERS.get((settings.module, settings.layer), layer.type)
+
+
 # By type, our type and what else must change.
 TYPES: dict[str, tuple[str, Rewrite | None]] = {
     "BReLU": ("Clip", _bounded_relu),
+    "ChannelsPReLU": ("PReLU", None),
+    "Convolution3D": ("Convolution", from_c3d),
     "ConvolutionDepthwise": ("Convolution", _depthwise),
     "DepthwiseConvolution": ("Convolution", None),
+    "NdConvolution": ("Convolution", gather_window_lists),
+    "NdPooling": ("Pooling", gather_window_lists),
+    "Pooling": ("Pooling", gather_window_lists),
+    "Pooling3D": ("Pooling", from_c3d),
+    "PriorBoxClustered": ("PriorBox", None),
+    "Python": ("Python", _known_python_layer),
     "ReLU6": ("Clip", _relu6),
+    "SeLu": ("Selu", None),
+    "SoftMax": ("Softmax", None),
     "Transpose": ("Permute", _transpose),
 }
 # By block, for any layer that has it.

@@ -128,9 +128,9 @@ def test_a_forks_filler_matters_only_if_it_is_used(filler):
 
 
 def test_one_error_lists_types_and_fields():
-    text = layer("CReLU") + layer("ReLU", "y", "y", "relu_param { leak: 1 }") + layer("Pooling3D", "y", "z")
+    text = layer("CReLU") + layer("ReLU", "y", "y", "relu_param { leak: 1 }") + layer("Pooling4D", "y", "z")
     text += layer("Eltwise", "y z", "e", "eltwise_param { operation: DIV } other_param { }")
-    with pytest.raises(CaffeCompatError, match=r"line 3.*'leak'.*other_param.*DIV.*CReLU.*Pooling3D") as caught:
+    with pytest.raises(CaffeCompatError, match=r"line 3.*'leak'.*other_param.*DIV.*CReLU.*Pooling4D") as caught:
         build(text, x=X.shape)
     assert "Did you mean" not in str(caught.value)
 

@@ -17,16 +17,67 @@ from caffe_compat.graph.ops.elementwise import (
     Sigmoid,
     Step,
 )
+from caffe_compat.graph.ops.functions import Rounding, Trigonometric
+from caffe_compat.graph.ops.ordering import ReshapeLike, Reverse, Take
 from caffe_compat.graph.ops.pooling import Pool, PoolWithIndices, Unpool
+from caffe_compat.graph.ops.products import MatMul
+from caffe_compat.graph.ops.recurrence import LSTM
 from caffe_compat.graph.ops.reduction import LRN, ArgMax, Reduce, Softmax
+from caffe_compat.graph.ops.regions import RegionMax
 from caffe_compat.graph.ops.resizing import DepthToSpace, Resize, SizeRule, Upsample
 from caffe_compat.graph.ops.shaping import Align, Concat, Constant, Length, Range, Reshape, Tile, Transpose
 
 __all__ = [
-    "LRN", "Affine", "Align", "ArgMax", "Arithmetic", "Array", "CentredCrop",
-    "Clip", "Combine", "Concat", "Constant", "Conv", "Crop",
-    "Deconv", "Dense", "DepthToSpace", "Function", "Length", "NonMaxSuppression", "Op", "Opaque", "PRelu", "Pad",
-    "Pool", "PoolWithIndices", "Power", "Range", "Reduce", "Relu", "RepeatLines", "Reshape", "Resize", "Sigmoid",
-    "SizeRule", "Slice", "Softmax", "Split", "Step", "Tile", "Transpose", "Trim", "Unpool", "Upsample",
+    "LRN",
+    "LSTM",
+    "Affine",
+    "Align",
+    "ArgMax",
+    "Arithmetic",
+    "Array",
+    "CentredCrop",
+    "Clip",
+    "Combine",
+    "Concat",
+    "Constant",
+    "Conv",
+    "Crop",
+    "Deconv",
+    "Dense",
+    "DepthToSpace",
+    "Function",
+    "Length",
+    "MatMul",
+    "NonMaxSuppression",
+    "Op",
+    "Opaque",
+    "PRelu",
+    "Pad",
+    "Pool",
+    "PoolWithIndices",
+    "Power",
+    "Range",
+    "Reduce",
+    "RegionMax",
+    "Relu",
+    "RepeatLines",
+    "Reshape",
+    "ReshapeLike",
+    "Resize",
+    "Reverse",
+    "Rounding",
+    "Sigmoid",
+    "SizeRule",
+    "Slice",
+    "Softmax",
+    "Split",
+    "Step",
+    "Take",
+    "Tile",
+    "Transpose",
+    "Trigonometric",
+    "Trim",
+    "Unpool",
+    "Upsample",
     "per_channel",
 ]  # fmt: skip

@@ -17,7 +17,7 @@ class NonMaxSuppression(Op):
     """From boxes (N, 1 or classes, P, 4) and scores (N, classes, P) to a table of (1, 1, R, 7).
 
     Its rows are (image, class, score, left, top, right, bottom), by image, then class, then falling score. With no
-    detection at all, each image has a row of its number and -1s.
+    detection at all, each image has a row of its number and -1s. Values that follow a box's four are added to its row.
     """
 
     # Boxes with a higher score are candidates. One that overlaps a better one of its class by more is dropped.
@@ -29,6 +29,8 @@ class NonMaxSuppression(Op):
     top_k: int | None = None
     keep_top_k: int | None = None
     background: int = -1
+    # 1 where a box includes its last row and column of pixels.
+    inclusive: int = 0
 
     precision = "fp32"
     discontinuous = True
@@ -45,24 +47,33 @@ class NonMaxSuppression(Op):
         boxes, scores = inputs
         if boxes[::2] != scores[::2]:
             raise CaffeCompatError(f"the boxes and the scores do not match: {show_shape(*inputs)}")
-        return [(1, 1, 1, 7)]
+        return [(1, 1, 1, 3 + boxes[3])]
 
     def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> OnnxValue:
         if self.eta != 1:
             raise CaffeCompatError("eta cannot be exported, as ONNX's NonMaxSuppression has one fixed threshold")
         node, (boxes, scores) = onnx.node, inputs
         images, classes = onnx.sizes(scores, 0, 1), onnx.shape(scores)[1]
+        width = onnx.shape(boxes)[3]
         assert classes
+        assert width
         ceilings = np.where(np.arange(classes) == self.background, _LOWEST, -_LOWEST)
         count = _at_most(onnx, onnx.sizes(scores, 2, 3), self.top_k)
         best, order = node("TopK", node("Min", scores, ceilings[:, None]), count, outputs=2)
         # From here on, each image and class is a list of its own.
         sets = onnx.shape(boxes)[1]
-        order = node("Tile", node("Reshape", order, (0, sets, -1, 1)), (1, 1, 1, 4))
-        listed = node("Concat", (-1,), count, (4,), axis=0)
+        order = node("Tile", node("Reshape", order, (0, sets, -1, 1)), (1, 1, 1, width))
+        listed = node("Concat", (-1,), count, (width,), axis=0)
         boxes = node("Reshape", node("GatherElements", boxes, order, axis=2), listed)
-        limits = ((TO_THE_END,), np.array([min(self.overlap, 1)]), np.array([self.threshold]))
-        picks = node("NonMaxSuppression", boxes, node("Reshape", best, node("Concat", (-1, 1), count, axis=0)), *limits)
+        limits = ((TO_THE_END,), np.array([min(self.overlap, 1)]), np.array([0.5]))
+        near, far = (onnx.slice(boxes, (start,), (start + 2,), [2]) for start in (0, 2))
+        # A box that is inside out has no area, but ONNX would turn it round.
+        corners = node("Concat", near, node("Max", near, node("Add", far, float(self.inclusive))), axis=2)
+        # Ranks stand in for the scores, as OpenCV takes no negative threshold and runtimes break ties differently.
+        ranks = onnx.cast(node("Sub", count, node("Range", 0, node("Squeeze", count, (0,)), 1)), np.float32)
+        ranked = node("Mul", onnx.cast(node("Greater", best, float(self.threshold)), np.float32), ranks)
+        ranked = node("Reshape", ranked, node("Concat", (-1, 1), count, axis=0))
+        picks = node("NonMaxSuppression", corners, ranked, *limits)
         places = node("Add", node("Mul", node("Gather", picks, 0, axis=1), count), node("Gather", picks, 2, axis=1))
 
         def blank(like: OnnxValue) -> OnnxValue:
@@ -81,28 +92,29 @@ class NonMaxSuppression(Op):
 
         lists = node("Div", numbers(node("Shape", best)), count)
         labels = (onnx.cast(node(kind, lists, (classes,)), np.float32) for kind in ("Div", "Mod"))
-        rows = node("Concat", *labels, node("Reshape", best, (-1, 1)), node("Reshape", boxes, (-1, 4)), axis=1)
-        blanks = node("Add", node("Mul", onnx.cast(numbers(images), np.float32), np.eye(1, 7)), np.eye(1, 7) - 1)
+        rows = node("Concat", *labels, node("Reshape", best, (-1, 1)), node("Reshape", boxes, (-1, width)), axis=1)
+        first = np.eye(1, 3 + width)
+        blanks = node("Add", node("Mul", onnx.cast(numbers(images), np.float32), first), first - 1)
         chosen = onnx.cast(node("Greater", kept, _LOWEST), np.float32)
         nothing = node("Expand", node("Sub", 1.0, onnx.reduce("Max", chosen, (0,))), images)
         wanted = node("Reshape", node("NonZero", node("Concat", chosen, nothing, axis=0)), (-1,))
-        return node("Reshape", node("Gather", node("Concat", rows, blanks, axis=0), wanted), (1, 1, -1, 7))
+        return node("Reshape", node("Gather", node("Concat", rows, blanks, axis=0), wanted), (1, 1, -1, 3 + width))
 
     def compute(self, xp: Any, boxes: Array, scores: Array) -> Array:
         """For NumPy only, as the loop reads values."""
         tables = [self._rows(image, *pair) for image, pair in enumerate(zip(boxes, scores, strict=True))]
         rows = np.concatenate(tables)
         if not len(rows):
-            rows = np.column_stack([np.arange(len(scores)), np.full((len(scores), 6), -1)])
+            rows = np.column_stack([np.arange(len(scores)), np.full((len(scores), 2 + boxes.shape[3]), -1)])
         return rows.astype(np.float32)[None, None]
 
     def _rows(self, image: int, boxes: Array, scores: Array) -> Array:
-        rows, passed = [np.empty((0, 7))], scores > np.float32(self.threshold)
+        rows, passed = [np.empty((0, 3 + boxes.shape[2]))], scores > np.float32(self.threshold)
         for label in np.flatnonzero(passed.any(1)):
             if label != self.background:
                 own, found = boxes[label % len(boxes)], np.flatnonzero(passed[label])
                 found = found[np.argsort(-scores[label, found], kind="stable")[: self.top_k]]
-                kept = found[self._survivors(own[found])]
+                kept = found[self._survivors(own[found, :4] + np.array([0, 0, 1, 1], np.float32) * self.inclusive)]
                 rows.append(np.column_stack([np.tile([image, label], (len(kept), 1)), scores[label, kept], own[kept]]))
         table = np.concatenate(rows)
         return table[np.sort(np.argsort(-table[:, 2], kind="stable")[: self.keep_top_k])]
