@@ -1,6 +1,6 @@
 """`caffe-compat detect`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,12 +15,18 @@ def command(
     weights: options.Weights = None,
     format: Annotated[
         str | None,
-        typer.Option("--format", help="png (default), jpg, tif, webp, bmp, npy (float32), mp4, mkv, webm..."),
+        typer.Option("--format", help="png (default), jpg, tif, webp, bmp, npy (float32), svg, mp4, mkv, webm..."),
+    ] = None,
+    style: Annotated[
+        Literal["soft", "lines", "scribble"] | None,
+        typer.Option(help="A grey map (default), lines one pixel wide (default for svg), or bold strokes."),
     ] = None,
     overlay: frames.Overlay = False,
     invert: Annotated[bool, typer.Option("--invert", help="Dark boundaries on white.")] = False,
     nms: Annotated[bool, typer.Option("--nms", help="Thin boundaries, by non-maximum suppression.")] = False,
-    threshold: Annotated[float | None, typer.Option("--threshold", help="Binary maps, cut at this, 0 to 1.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option("--threshold", help="0 to 1: cut a soft map here, or keep the lines that reach it.")
+    ] = None,
     maps: frames.MapOptions,
     cues: frames.FlowOptions,
     network: frames.NetworkOptions,
@@ -34,7 +40,10 @@ def command(
     from caffe_compat.inference import commands
     from caffe_compat.inference.detector import Detector
 
-    job = files.job(commands.MAP_SUFFIXES, format)
+    job = files.job(commands.DETECT_SUFFIXES, format)
     source = loading.source(model, weights)
-    detector = Detector(source, nms=nms, threshold=threshold, **maps.keywords(), **network.keywords(), **vars(cues))
+    style = style or ("lines" if job.suffix == ".svg" else "soft")
+    detector = Detector(
+        source, style=style, nms=nms, threshold=threshold, **maps.keywords(), **network.keywords(), **vars(cues)
+    )
     commands.detect(job, detector, overlay, invert)

@@ -70,6 +70,9 @@ class NetworkOptions:
     """Where a network runs, what it is fed, and which blob is its result."""
 
     colours: ColourOptions
+    resolution: Annotated[
+        int | None, typer.Option(metavar="N", help="Run with the shorter side at N. Results keep the picture's size.")
+    ] = None
     size: Annotated[
         str | None, typer.Option(metavar="WxH", help="Run the network at this size. Results keep the picture's.")
     ] = None
@@ -79,8 +82,8 @@ class NetworkOptions:
 
     def keywords(self) -> dict[str, Any]:
         """For a `FrameModel`."""
-        preprocessing = self.colours.preprocessing(self.size)
-        return {"device": self.device, "precision": self.precision, "blob": self.blob, "preprocessing": preprocessing}
+        plain = {name: getattr(self, name) for name in ("device", "precision", "blob", "resolution")}
+        return plain | {"preprocessing": self.colours.preprocessing(self.size)}
 
 
 @dataclass

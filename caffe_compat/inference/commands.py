@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from caffe_compat.errors import CaffeCompatError, located
+from caffe_compat.files import write_text
 from caffe_compat.inference.detector import Detector
-from caffe_compat.inference.frame_model import FrameModel
+from caffe_compat.inference.frame_model import FrameModel, Result
 from caffe_compat.inference.jobs import Job
 from caffe_compat.inference.running import FrameTask, run
 from caffe_compat.inference.segmenter import Segmenter
@@ -18,12 +19,19 @@ from caffe_compat.media.pictures import blend, flow_to_color
 
 _PICTURES = (".png", ".jpg", ".tif", ".webp", ".bmp")
 MAP_SUFFIXES = (*_PICTURES, ".npy")
+DETECT_SUFFIXES = (*MAP_SUFFIXES, ".svg")
 FLOW_SUFFIXES = (".flo", ".pfm", *MAP_SUFFIXES)
 
 
 def detect(job: Job, detector: Detector, overlay: bool = False, invert: bool = False) -> None:
     if overlay and (invert or job.suffix == ".npy"):
         raise CaffeCompatError("--overlay paints on the picture, so it goes with neither --invert nor npy")
+    if job.suffix == ".svg":
+        if overlay or detector.style == "soft":
+            raise CaffeCompatError(
+                "svg files hold lines or a scribble, so they go with neither --style soft nor --overlay"
+            )
+        return run(job, _task(detector, lambda shot: detector.trace_shot(shot).svg(), write_text))
 
     def compute(shot: Shot) -> Array:
         boundaries = detector.process(shot)
@@ -83,5 +91,5 @@ def flow(
     )
 
 
-def _task(model: FrameModel, compute: Callable[[Shot], Array], write: Callable[[Path, Array], None]) -> FrameTask:
+def _task(model: FrameModel, compute: Callable[[Shot], Result], write: Callable[[Path, Result], None]) -> FrameTask:
     return FrameTask(compute, write, model.needs_motion, on_gpu=model.device != "cpu", also_reads=model.given_files)

@@ -2,31 +2,39 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import cv2
 import numpy as np
 
 from caffe_compat.backends.base import Precision
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
 from caffe_compat.inference.frame_model import FrameModel
 from caffe_compat.inference.network import Maps, UnsuitableModel
 from caffe_compat.inference.output_maps import Size
-from caffe_compat.inference.preprocessing import check_size
-from caffe_compat.media import Map, Picture
+from caffe_compat.inference.shots import Shot
+from caffe_compat.media import Flow, Map, Picture
 from caffe_compat.media.frame_pair import FramePair
-from caffe_compat.media.images import resize, to_bytes
+from caffe_compat.media.images import ImageLike, resize, to_bytes
 from caffe_compat.media.pictures import overlay_map
 from caffe_compat.models import ModelSource
+
+if TYPE_CHECKING:
+    from caffe_compat.inference.lines.drawing import Drawing
+
+Style = Literal["soft", "lines", "scribble"]
 
 
 class Detector(FrameModel):
     """`detector(image)` is float32 (H, W) in [0, 1]; a motion model also takes the next frame.
 
-    The maps at all `scales` are averaged, then thinned if `nms`, then cut into 0 and 1 at `threshold`. A `blob` that is
-    no probability comes as it is unless `sigmoid`; `channel` picks one of several.
-    Further `options` are those of `FrameModel`.
+    The maps at all `scales` are averaged. In the `style` "soft" the mean is then thinned if `nms`, and cut into 0 and 1
+    at `threshold`. "lines" are one pixel wide and a "scribble" is bold; both hold 0 and 1, and keep the lines that
+    reach `threshold`, which by default follows the map's brightness.
+
+    A `blob` that is no probability comes as it is unless `sigmoid`; `channel` picks one of several.
+    Further `options`, such as `resolution`, are those of `FrameModel`.
     """
 
     def __init__(
@@ -36,6 +44,7 @@ class Detector(FrameModel):
         device: str | None = None,
         precision: Precision = "exact",
         *,
+        style: Style = "soft",
         scales: Sequence[float] = (1,),
         nms: bool = False,
         threshold: float | None = None,
@@ -47,9 +56,11 @@ class Detector(FrameModel):
             raise CaffeCompatError(f"scales must be numbers above 0, such as 0.5,1,1.5, not {list(scales)}")
         if threshold is not None and not 0 <= threshold <= 1:
             raise CaffeCompatError(f"the threshold must lie between 0 and 1, not {threshold:g}")
+        if style not in get_args(Style):
+            raise CaffeCompatError(f"the style is one of {listing(get_args(Style))}, not {style!r}")
         super().__init__(model, weights, device, precision, **options)
         self.scales, self.nms, self.threshold = tuple(scales), nms, threshold
-        self.channel, self.sigmoid = channel, sigmoid
+        self.style, self.channel, self.sigmoid = style, channel, sigmoid
         if self.scales != (1,) and (info := self.network.info).height:
             raise CaffeCompatError(
                 f"{self.network.origin} runs at {info.width}x{info.height}, so it has no other scales"
@@ -70,13 +81,25 @@ class Detector(FrameModel):
                 "probability: add --sigmoid if it holds logits, or write its plain values with --format npy"
             )
 
+    def trace(
+        self,
+        image: ImageLike,
+        next_frame: ImageLike | None = None,
+        previous_frame: ImageLike | None = None,
+        *,
+        flow: Flow | PathLike | None = None,
+    ) -> "Drawing":
+        """Like a call, but gives the lines, or in that style the scribble, as a `Drawing` with `paths` and `svg()`."""
+        return self._drawing(*self._inputs_of_images(image, next_frame, previous_frame, flow))
+
+    def trace_shot(self, shot: Shot) -> "Drawing":
+        """`trace` for a frame of a clip. Errors name the frame."""
+        return self._on_shot(self._drawing, shot)
+
     def _result(self, pair: FramePair, maps: Maps) -> Map:
-        boundaries, finest = self._at_scale(pair, maps, self.scales[0])
-        for scale in self.scales[1:]:
-            more, resolution = self._at_scale(pair, maps, scale)
-            boundaries, finest = boundaries + more, max(finest, resolution)
-        if len(self.scales) > 1:
-            boundaries /= len(self.scales)
+        if self.style != "soft":
+            return self._drawing(pair, maps).pixels()
+        boundaries, finest = self._averaged(pair, maps, pair.image.shape[:2])
         if self.nms:
             self.check_range(boundaries)
             boundaries = _ridges(boundaries, finest)
@@ -85,12 +108,22 @@ class Detector(FrameModel):
             boundaries = ((boundaries >= self.threshold) & (boundaries > 0)).astype(np.float32)
         return boundaries
 
-    def _at_scale(self, pair: FramePair, maps: Maps, scale: float) -> tuple[Map, Size]:
-        height, width = pair.image.shape[:2]
-        size = max(1, round(height * scale)), max(1, round(width * scale))
-        check_size(*size)
-        boundaries, resolution = self.network.map(pair.resized(*size), maps, self.channel, self.sigmoid)
-        return resize(boundaries, height, width), resolution
+    def _drawing(self, pair: FramePair, maps: Maps) -> "Drawing":
+        from caffe_compat.inference.lines.tracing import trace_lines, trace_scribble  # numba is slow to import
+
+        boundaries, _ = self._averaged(pair, maps)
+        self.check_range(boundaries)
+        trace = trace_scribble if self.style == "scribble" else trace_lines
+        return trace(boundaries, pair.image.shape[:2], self.threshold)
+
+    def _averaged(self, pair: FramePair, maps: Maps, size: Size | None = None) -> tuple[Map, Size]:
+        """The mean map of all scales, and the finest resolution among them, which is also the default `size`."""
+        largest, *others = sorted(self.scales, reverse=True)
+        total, finest = self.network.map(pair, maps, self.channel, self.sigmoid, largest)
+        total = resize(total, *(size or finest))
+        for scale in others:
+            total = total + resize(self.network.map(pair, maps, self.channel, self.sigmoid, scale)[0], *total.shape)
+        return total / np.float32(len(self.scales)) if others else total, finest
 
 
 def _ridges(boundaries: Map, resolution: Size) -> Map:

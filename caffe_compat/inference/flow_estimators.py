@@ -63,6 +63,6 @@ class NetworkFlow:
         output = network.run(FramePair(first, second))
         if (count := len(output.values)) != 2:
             raise UnsuitableModel(f"{network.origin}: flow has 2 channels, but {network.output!r} has {count}")
-        stretches = width / (network.info.width or width), height / (network.info.height or height)
+        stretches = width / output.input_size[1], height / output.input_size[0]
         planes = zip(output.values, stretches, strict=True)
         return np.dstack([output.resized(plane, height, width) * np.float32(by) for plane, by in planes])

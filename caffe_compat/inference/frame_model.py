@@ -2,8 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,10 +25,14 @@ from caffe_compat.media.images import ImageLike, as_picture
 from caffe_compat.media.inputs import role_of
 from caffe_compat.models import ModelSource, built_in_models
 
+Result = TypeVar("Result")
+
 
 class FrameModel(ABC):
     """`model` is a built-in name, a prototxt or an ONNX file. One instance may be used from several threads, and
     from other processes, by forking or pickling.
+
+    `resolution` is the shorter side, in pixels, at which the network sees a frame. Results keep the frame's size.
 
     `flow` replaces the model's own flow method: a name such as "dis-fine" or "raft", a flow network with its
     `flow_weights`, a folder of flow files, or a function of two frames. `boundaries` likewise replaces the model
@@ -43,6 +48,7 @@ class FrameModel(ABC):
         *,
         dialect: str | None = None,
         blob: str | None = None,
+        resolution: int | None = None,
         preprocessing: Preprocessing | None = None,
         flow: PathLike | FlowEstimator | None = None,
         flow_weights: PathLike | None = None,
@@ -52,7 +58,7 @@ class FrameModel(ABC):
         if isinstance(model, ModelSource) and (weights or dialect):
             raise CaffeCompatError("a ModelSource has its own weights and dialect")
         source = model if isinstance(model, ModelSource) else ModelSource.find(model, weights, dialect)
-        self.network = Network(source, device, precision, blob, preprocessing)
+        self.network = Network(source, device, precision, blob, preprocessing, resolution)
         self._needs: set[str] = {need for need in self.network.needs if need != "maps"}
         self._map_files: MapFiles | None = None
         self._map_makers: list[MapMaker] = []
@@ -84,18 +90,7 @@ class FrameModel(ABC):
         flow: Flow | PathLike | None = None,
     ) -> Array:
         """The (H, W) result for a path, a PIL image or an RGB uint8 array. `flow` runs to the next frame."""
-        if flow is not None and "flow" not in self._needs:
-            raise CaffeCompatError(f"{self.network.origin} takes no flow")
-        given = (previous_frame, next_frame) if self.needs_motion else (None, None)
-        previous, following = (None if each is None else _frame(each) for each in given)
-        if isinstance(flow, str | os.PathLike):
-            flow = read_flow(flow)
-        return self._process(
-            Shot(_frame(image), previous, following),
-            following.image if following else None,
-            previous.image if previous else None,
-            flow,
-        )
+        return self._result(*self._inputs_of_images(image, next_frame, previous_frame, flow))
 
     def stream(self, frames: PathLike | Iterable[ImageLike]) -> Iterator[Array]:
         """One result for each frame of a video, a folder, a glob or any iterable of pictures, with flat memory."""
@@ -110,27 +105,50 @@ class FrameModel(ABC):
 
     def process(self, shot: Shot) -> Array:
         """The result for a frame of a clip. Errors name the frame."""
-        shot.frame.image  # noqa: B018 (its own errors name it already)
-        following = readable(shot.next)
-        looks_back = following is None or self._needs & {"previous_image", "backward_flow"}
-        with located(shot.frame.origin):
-            return self._process(shot, following, readable(shot.previous) if looks_back else None)
+        return self._on_shot(self._result, shot)
 
     @abstractmethod
     def _result(self, pair: FramePair, maps: Maps) -> Array: ...
 
-    def _process(
+    def _on_shot(self, compute: Callable[[FramePair, Maps], Result], shot: Shot) -> Result:
+        shot.frame.image  # noqa: B018 (its own errors name it already)
+        following = readable(shot.next)
+        looks_back = following is None or self._needs & {"previous_image", "backward_flow"}
+        with located(shot.frame.origin):
+            return compute(*self._inputs(shot, following, readable(shot.previous) if looks_back else None))
+
+    def _inputs_of_images(
+        self,
+        image: ImageLike,
+        next_frame: ImageLike | None,
+        previous_frame: ImageLike | None,
+        flow: Flow | PathLike | None,
+    ) -> tuple[FramePair, Maps]:
+        if flow is not None and "flow" not in self._needs:
+            raise CaffeCompatError(f"{self.network.origin} takes no flow")
+        given = (previous_frame, next_frame) if self.needs_motion else (None, None)
+        previous, following = (None if each is None else _frame(each) for each in given)
+        if isinstance(flow, str | os.PathLike):
+            flow = read_flow(flow)
+        return self._inputs(
+            Shot(_frame(image), previous, following),
+            following.image if following else None,
+            previous.image if previous else None,
+            flow,
+        )
+
+    def _inputs(
         self, shot: Shot, following: Picture | None, previous: Picture | None, flow: Flow | None = None
-    ) -> Array:
+    ) -> tuple[FramePair, Maps]:
         if flow is None and self._flow_files:
             flow = self._flow_files.read(shot)
         estimate = self._estimate or self.network.estimate
         pair = FramePair(shot.frame.image, following, previous, flow=flow, estimate=estimate)
         maps = {self._map_files.role: self._map_files.read(shot)} if self._map_files else {}
         for maker in self._map_makers:
-            seen = at_network_size(pair, self.network.info)
+            seen = at_network_size(pair, self.network.info, self.network.resolution)
             maps[maker.role] = maker(seen.with_estimator(self._estimate or maker.network.estimate))
-        return self._result(pair, maps)
+        return pair, maps
 
     def _open_boundaries(
         self, choice: PathLike | None, weights: PathLike | None, device: str | None, precision: Precision

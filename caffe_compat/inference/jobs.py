@@ -17,7 +17,7 @@ from caffe_compat.inference.clips import VIDEO_FRAME_NUMBER, InputClip, find_cli
 from caffe_compat.media.images import IMAGE_SUFFIXES
 from caffe_compat.media.video import DEFAULT_RATE, ENCODERS, VIDEO_SUFFIXES
 
-_FILE_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy", ".flo", ".pfm"}
+_FILE_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy", ".flo", ".pfm", ".svg"}
 _SYNONYMS = {".jpeg": ".jpg", ".tiff": ".tif"}
 
 

@@ -15,7 +15,7 @@ from caffe_compat.files import PathLike
 from caffe_compat.inference.batching import Batcher
 from caffe_compat.inference.engine import Calibration, Engine, Signature, open_engine
 from caffe_compat.inference.output_maps import OutputMaps, Size, place
-from caffe_compat.inference.preprocessing import Preprocessing, resolve_info
+from caffe_compat.inference.preprocessing import Preprocessing, check_size, resolve_info
 from caffe_compat.media import Array, Map, Picture, size_text
 from caffe_compat.media.flow import DIS_METHODS, FlowEstimator, dis_flow
 from caffe_compat.media.frame_pair import FramePair
@@ -73,6 +73,7 @@ class Network:
         precision: Precision = "exact",
         blob: str | None = None,
         overrides: Preprocessing | None = None,
+        resolution: int | None = None,
     ) -> None:
         overrides = overrides or Preprocessing()
         self.origin = source.path.parent.name if source.built_in else str(source.path)
@@ -80,7 +81,8 @@ class Network:
         self._opened: Batcher | None = arguments.open()
         self._arguments, self._digests = replace(arguments, source=source.absolute()), arguments.digests()
         self._lock = ProcessLock()
-        self.info = resolve_info(self.engine.signature, str(source.path), overrides)
+        self.info = resolve_info(self.engine.signature, str(source.path), overrides, resolution)
+        self.resolution = resolution
         self.output = next(iter(self.engine.signature.outputs))
         self.gives_logits = bool(self.info.logits) and self.output == self.info.output
         self.needs = needs(self.info.input)
@@ -109,8 +111,8 @@ class Network:
             self._opened = self._opened or _reopened(self._arguments, self._digests)
             return self._opened
 
-    def run(self, pair: FramePair, maps: Maps | None = None) -> OutputMaps:
-        pair = at_network_size(pair, self.info)
+    def run(self, pair: FramePair, maps: Maps | None = None, scale: float = 1) -> OutputMaps:
+        pair = at_network_size(pair, self.info, self.resolution, scale)
         pair.estimate_together(self.needs)
         output = self._batcher(_blobs(self.info, pair, maps or {}))
         output = output[None] if output.ndim == 2 else output
@@ -128,10 +130,15 @@ class Network:
         return OutputMaps(output, size, placement)
 
     def map(
-        self, pair: FramePair, maps: Maps | None = None, channel: int | None = None, sigmoid: bool = False
+        self,
+        pair: FramePair,
+        maps: Maps | None = None,
+        channel: int | None = None,
+        sigmoid: bool = False,
+        scale: float = 1,
     ) -> tuple[Map, Size]:
-        """One channel of the output at the frame's size, and the resolution at which the network found it."""
-        output = self.run(pair, maps)
+        """One channel of the output at the size of the network's input, and the resolution at which it was found."""
+        output = self.run(pair, maps, scale)
         count = len(output.values)
         if (count > 1) if channel is None else not 0 <= channel < count:
             raise UnsuitableModel(
@@ -141,7 +148,8 @@ class Network:
         values = output.values[channel or 0]
         if sigmoid or self.gives_logits:
             values = np.tanh(values / 2) / 2 + 0.5  # the sigmoid, in a form that cannot overflow
-        return np.ascontiguousarray(output.resized(values, *pair.image.shape[:2])), output.resolution
+        height, width = output.input_size
+        return np.ascontiguousarray(output.resized(values, height, width)), output.resolution
 
 
 class MapMaker:
@@ -186,9 +194,15 @@ class MapMaker:
             return self._recent[key]
 
 
-def at_network_size(pair: FramePair, info: Message) -> FramePair:
-    """The frames at the size at which a ModelInfo's network runs."""
-    return pair.resized(info.height, info.width) if info.height else pair
+def at_network_size(pair: FramePair, info: Message, resolution: int | None = None, scale: float = 1) -> FramePair:
+    """The frames at the size at which a ModelInfo's network runs. `scale` multiplies the shorter side, `resolution`."""
+    if info.height:
+        return pair.resized(info.height, info.width)
+    shorter = min(pair.image.shape[:2])
+    scale *= (resolution or min(shorter, info.max_resolution or shorter)) / shorter
+    height, width = (max(1, round(side * scale)) for side in pair.image.shape[:2])
+    check_size(height, width)
+    return pair.resized(height, width)
 
 
 def map_inputs(info: Message) -> list[Message]:

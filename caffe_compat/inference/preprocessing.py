@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isqrt
 
 from caffe_compat.errors import CaffeCompatError, listing, located
 from caffe_compat.media import MAX_PIXELS
@@ -10,6 +11,8 @@ from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.messages import Message, copied, pb
 from caffe_compat.schema.signature import Signature
 from caffe_compat.schema.usage import complete_model_info, guess_inputs
+
+_MAX_RESOLUTION = isqrt(MAX_PIXELS)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def check_size(height: int, width: int) -> None:
         raise CaffeCompatError(f"cannot run at {width}x{height}: a picture has from 1 to {MAX_PIXELS:,} pixels")
 
 
-def resolve_info(signature: Signature, origin: str, overrides: Preprocessing) -> Message:
+def resolve_info(signature: Signature, origin: str, overrides: Preprocessing, resolution: int | None = None) -> Message:
     """The complete ModelInfo for a network that is about to be fed frames, or the reason why it cannot be."""
     if signature.net.layer:
         definition = Definition(signature.net, origin, signature.dialect)
@@ -67,6 +70,14 @@ def resolve_info(signature: Signature, origin: str, overrides: Preprocessing) ->
         info = copied(signature.model_info)
         info.input.extend(guess_inputs(signature.inputs, info.input))
     overrides.apply(info)
+    if resolution is not None:
+        if not 1 <= resolution <= _MAX_RESOLUTION:
+            raise CaffeCompatError(
+                f"the resolution is a number of pixels from 1 to {_MAX_RESOLUTION}, not {resolution}"
+            )
+        if overrides.size:
+            raise CaffeCompatError("--resolution and --size both say how large the network runs; give one of them")
+        info.height = info.width = 0
 
     with located(origin):
         if unfilled := [name for name in signature.inputs if name not in {each.name for each in info.input}]:
@@ -79,6 +90,8 @@ def resolve_info(signature: Signature, origin: str, overrides: Preprocessing) ->
         for each in info.input:
             check_input(each, signature.inputs[each.name])
             _adopt_fixed_size(info, signature.inputs[each.name], signature.free_axes[each.name])
+        if resolution and info.height:
+            raise CaffeCompatError(f"it runs only at {info.width}x{info.height}, so it has no other resolution")
     if info.height or info.width:
         check_size(info.height, info.width)
     return info

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.clips import InputClip
@@ -24,8 +25,8 @@ logger = logging.getLogger(__name__)
 class FrameTask:
     """What to do with each frame."""
 
-    compute: Callable[[Shot], Array]
-    write: Callable[[Path, Array], None]
+    compute: Callable[[Shot], Any]  # whatever `write` takes; for a video, a picture
+    write: Callable[[Path, Any], None]
     neighbours: bool = False  # whether shots need them
     skips_last: bool = False  # whether the last frame of a clip has no result
     on_gpu: bool = False
@@ -96,7 +97,8 @@ class _JobRunner:
             except CaffeCompatError as error:
                 self._fail(error)
 
-    def _attempt(self, shot: Shot) -> Array | CaffeCompatError:
+    def _attempt(self, shot: Shot) -> Any:
+        """The result, or the error that concerns this frame alone."""
         try:
             return self.task.compute(shot)
         except UnsuitableModel:
