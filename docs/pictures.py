@@ -1,0 +1,53 @@
+"""Draw the manual's pictures from the sample photo, with the shipped weights: python docs/pictures.py"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from caffe_compat import Detector
+from caffe_compat.inference.detector import Style
+
+DOCS = Path(__file__).parent
+PHOTO = Image.open(DOCS.parent / "caffe_compat/sample.jpg")
+PANEL = (420, 280)
+CAPTION_HEIGHT, GAP = 30, 6
+
+
+def panel(style: Style = "soft", resolution: int | None = None) -> Image.Image:
+    detector = Detector(style=style, resolution=resolution)
+    if style == "soft":
+        return Image.fromarray(detector.picture(detector(PHOTO), invert=True)).resize(PANEL, Image.Resampling.LANCZOS)
+    # The paths are shrunk, because shrinking their pixels would blur them.
+    drawing, zoom = detector.trace(PHOTO), PANEL[0] / PHOTO.width
+    paths = [path * zoom for path in drawing.paths]
+    small = replace(drawing, paths=paths, size=PANEL[::-1], pen=drawing.pen and drawing.pen * zoom)
+    return Image.fromarray(detector.picture(small.pixels(), invert=True))
+
+
+def row(panels: dict[str, Image.Image]) -> Image.Image:
+    """The panels side by side, each above its caption."""
+    width, height = PANEL
+    sheet = Image.new("RGB", (len(panels) * (width + GAP) - GAP, height + CAPTION_HEIGHT), (235, 235, 235))
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(18)
+    for number, (caption, picture) in enumerate(panels.items()):
+        left = number * (width + GAP)
+        sheet.paste(picture, (left, 0))
+        pen.text((left + width / 2, height + CAPTION_HEIGHT / 2), caption, "black", font, anchor="mm")
+    return sheet
+
+
+def save_grey(sheet: Image.Image, name: str) -> None:
+    sheet.convert("L").point(lambda level: round(level / 15) * 15).save(DOCS / name, optimize=True)
+
+
+def main() -> None:
+    photo = PHOTO.resize(PANEL, Image.Resampling.LANCZOS)
+    row({"photo": photo, "soft map": panel(), "lines": panel("lines")}).save(DOCS / "example.jpg", quality=88)
+    save_grey(row({f"--resolution {side}": panel(resolution=side) for side in (128, 384, 1024)}), "resolutions.png")
+    styles: tuple[Style, ...] = "soft", "lines", "scribble"
+    save_grey(row({f"--style {style}": panel(style) for style in styles}), "styles.png")
+
+
+if __name__ == "__main__":
+    main()
