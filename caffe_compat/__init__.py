@@ -9,18 +9,20 @@ from caffe_compat.opencv import require_opencv
 if TYPE_CHECKING:
     from caffe_compat import dnn
     from caffe_compat.inference.detector import Detector
+    from caffe_compat.inference.predictor import Predictor
     from caffe_compat.inference.segmenter import Segmenter
     from caffe_compat.layers import Layer, register_layer
     from caffe_compat.loading import load
     from caffe_compat.net import Net
 
-__all__ = ["CaffeCompatError", "Detector", "Layer", "Net", "Segmenter", "dnn", "load", "register_layer"]
+__all__ = ["CaffeCompatError", "Detector", "Layer", "Net", "Predictor", "Segmenter", "dnn", "load", "register_layer"]
 
 # Imported on first use, because torch takes seconds to start and many commands never need it.
 _HOMES = {
     "Detector": "inference.detector",
     "Layer": "layers",
     "Net": "net",
+    "Predictor": "inference.predictor",
     "Segmenter": "inference.segmenter",
     "load": "loading",
     "register_layer": "layers",

@@ -27,7 +27,6 @@ __all__ = ["Layer", "Net", "readNet", "readNetFromCaffe", "registerLayer", "unre
 
 FileOrBuffer = PathLike | bytes | bytearray | memoryview | np.ndarray[Any, Any]
 
-_OPENCV_TYPES = {"AutoCrop": "Crop"}
 # By layer type, the classes that have been registered for it; the last one counts.
 _registered: dict[str, list[type]] = {}
 
@@ -60,7 +59,7 @@ def readNetFromCaffe(
     definition = define(parsed, origin, chosen or "bvlc", weights.types.values())
     if definition.written_for and not chosen:
         definition = define(parsed, origin, None, weights.types.values())
-    return Net(EditableNet(_as_opencv_reads(definition), weights, digest, device))
+    return Net(EditableNet(_as_opencv_reads(definition), weights, digest, device), parsed)
 
 
 def readNet(*arguments: Any, device: str | None = None, dialect: str | None = None, **named: Any) -> "Net":
@@ -120,9 +119,11 @@ class Layer:
 class Net:
     """The methods of `cv2.dnn.Net` that scripts use. Layers have OpenCV's names, and ids from 1; 0 is the input."""
 
-    def __init__(self, model: EditableNet) -> None:
+    def __init__(self, model: EditableNet, parsed: Message) -> None:
+        """`parsed` is the prototxt as it was written, before forks' types were renamed."""
+        types = {(spec.source_line, spec.name): spec.type for spec in parsed.layer}
         self._model, self._definition = model, model.definition
-        specs = active_layers(model.definition.proto, net_state(model.definition.proto, "test"))
+        specs = model.definition.proto.layer
         self._input_names = [top for spec in specs if _is_input(spec) for top in spec.top]
         self._layers = [Layer("_input", "", self, pb.LayerParameter(top=self._input_names), "")]
         seen: Counter[str] = Counter()
@@ -130,10 +131,13 @@ class Net:
             if not _is_input(spec):
                 name = f"{spec.name}_{seen[spec.name]}" if seen[spec.name] else spec.name
                 seen[spec.name] += 1
+                kind = types.get((spec.source_line, spec.name), spec.type)
                 # OpenCV calls a convolution by its top.
-                name = spec.top[0] if spec.type == "Convolution" and spec.top else name
-                self._layers.append(Layer(name, _OPENCV_TYPES.get(spec.type, spec.type), self, spec, key))
+                name = spec.top[0] if kind == "Convolution" and spec.top else name
+                self._layers.append(Layer(name, kind, self, spec, key))
         self._ids = {layer.name: index for index, layer in enumerate(self._layers)}
+        # Scripts for older versions call a convolution by its name in the prototxt.
+        self._old_ids = {layer._spec.name or layer.name: index for index, layer in enumerate(self._layers)}
         self._inputs: dict[str, Blob] = {}
         self._custom: dict[str, type] = {}
         self._ticks = 0
@@ -177,7 +181,7 @@ class Net:
 
     def getLayer(self, layerId: int | str = -1, layerName: str = "") -> Layer:
         wanted = layerName or layerId
-        index = self.getLayerId(wanted) if isinstance(wanted, str) else wanted
+        index = (self._ids.get(wanted) or self._old_ids.get(wanted, -1)) if isinstance(wanted, str) else wanted
         if not 0 <= index < len(self._layers):
             raise CaffeCompatError(f"{self._definition.origin}: no layer {wanted!r}.{suggest(str(wanted), self._ids)}")
         return self._layers[index]
@@ -257,7 +261,7 @@ class Net:
                 )
         proto = copied(self._definition.proto)
         for spec in proto.layer:
-            if _OPENCV_TYPES.get(spec.type, spec.type) == "Crop":
+            if spec.type in ("Crop", "AutoCrop"):
                 spec.type = "CentredCrop"
                 spec.ClearField("crop_param")
         self._model = replace(self._model, definition=replace(self._definition, proto=proto))

@@ -89,6 +89,15 @@ class ModelSource:
             built_in,
         )
 
+    @classmethod
+    def of(cls, model: "PathLike | ModelSource", weights: PathLike | None, dialect: str | None) -> "ModelSource":
+        """As `find`, for callers that also take a source as it is."""
+        if not isinstance(model, ModelSource):
+            return cls.find(model, weights, dialect)
+        if weights or dialect:
+            raise CaffeCompatError("a ModelSource has its own weights and dialect")
+        return model
+
     @property
     def is_onnx(self) -> bool:
         return self.path.suffix.lower() == ".onnx"

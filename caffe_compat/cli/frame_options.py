@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT...", help="Pictures, folders, quoted globs or videos.", show_default=False)
 ]
+Fps = Annotated[float | None, typer.Option(help="The rate of a video made from pictures. Default: 25.")]
 Overlay = Annotated[bool, typer.Option("--overlay", help="Paint the result on the picture.")]
 
 
@@ -31,7 +32,7 @@ class JobOptions:
         str,
         typer.Option("--output", "-o", help="A folder, or one file such as out.png or out.mp4.", show_default=False),
     ]
-    fps: Annotated[float | None, typer.Option(help="The rate of a video made from pictures. Default: 25.")] = None
+    fps: Fps = None
     resume: Annotated[bool, typer.Option("--resume", help="Skip outputs that are already there.")] = False
     overwrite: options.Overwrite = False
 
@@ -45,9 +46,10 @@ class JobOptions:
 class ColourOptions:
     """How a picture's values become the network's input."""
 
-    mean: Annotated[str | None, typer.Option(help="Subtracted from 0-255 values: one number or three, as B,G,R.")] = (
-        None
-    )
+    mean: Annotated[
+        str | None,
+        typer.Option(help="Subtracted from 0-255 values: one number, three as B,G,R, or a .binaryproto or .npy file."),
+    ] = None
     input_scale: Annotated[
         str | None, typer.Option(help="Multiplies after the mean: one number or three, such as 1/255.")
     ] = None
@@ -61,7 +63,8 @@ class ColourOptions:
         sides = re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", size or "")
         if size is not None and not sides:
             raise CaffeCompatError(f"--size takes a width and a height, such as 480x360, not {size!r}")
-        mean, scale = numbers("--mean", self.mean), numbers("--input-scale", self.input_scale)
+        is_file = re.search(r"[^\d\s,./+eE()\[\]-]", self.mean or "")  # it has more than numbers do
+        mean, scale = self.mean if is_file else numbers("--mean", self.mean), numbers("--input-scale", self.input_scale)
         return Preprocessing(mean, scale, self.channels, (int(sides[2]), int(sides[1])) if sides else None)
 
 

@@ -17,7 +17,7 @@ from caffe_compat.opencv import require_opencv
 from caffe_compat.terminal import plain
 
 COMMANDS = (
-    *("detect", "segment", "flow", "export", "check", "draw", "models"),
+    *("detect", "segment", "predict", "flow", "export", "check", "draw", "models"),
     *("train", "test", "time", "evaluate", "synthesize", "run"),
     *("convert_imageset", "compute_image_mean"),
 )

@@ -17,8 +17,8 @@ from caffe_compat.media.flow_files import write_flow
 from caffe_compat.media.images import write_image, write_labels
 from caffe_compat.media.pictures import blend, flow_to_color
 
-_PICTURES = (".png", ".jpg", ".tif", ".webp", ".bmp")
-MAP_SUFFIXES = (*_PICTURES, ".npy")
+PICTURE_SUFFIXES = (".png", ".jpg", ".tif", ".webp", ".bmp")
+MAP_SUFFIXES = (*PICTURE_SUFFIXES, ".npy")
 DETECT_SUFFIXES = (*MAP_SUFFIXES, ".svg")
 FLOW_SUFFIXES = (".flo", ".pfm", *MAP_SUFFIXES)
 

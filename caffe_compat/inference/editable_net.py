@@ -88,7 +88,7 @@ class EditableNet:
         from caffe_compat.converters.weights.fitting import Fit, apply_weights
         from caffe_compat.net import Net
 
-        net = Net(self.definition, input_shapes=shapes, fill=False, deploy=True)
+        net = Net(self.definition, input_shapes=shapes, fill=False, deploy=True, lenient=True)
         steps, used = weighted_steps(net), {id(step) for step, _ in net.plan(outputs)}
         blobs = dict(self.weights.blobs)
         for key, given in self.written.items():

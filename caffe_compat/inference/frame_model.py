@@ -55,9 +55,7 @@ class FrameModel(ABC):
         boundaries: PathLike | None = None,
         boundary_weights: PathLike | None = None,
     ) -> None:
-        if isinstance(model, ModelSource) and (weights or dialect):
-            raise CaffeCompatError("a ModelSource has its own weights and dialect")
-        source = model if isinstance(model, ModelSource) else ModelSource.find(model, weights, dialect)
+        source = ModelSource.of(model, weights, dialect)
         self.network = Network(source, device, precision, blob, preprocessing, resolution)
         self._needs: set[str] = {need for need in self.network.needs if need != "maps"}
         self._map_files: MapFiles | None = None

@@ -28,7 +28,7 @@ from caffe_compat.threads import ProcessLock
 Maps = Mapping[str, Array]  # by role, what another model found in the frame
 
 _MAP_MODELS = {"MOTION_BOUNDARY": "motion", "THREE_EDGES": "edges"}
-_BOX_LAYERS = ("DetectionOutput", "PriorBox")
+_BOX_LAYERS = ("DetectionOutput", "PriorBox", "YoloDetectionOutput", "Yolov3DetectionOutput")
 _RESIZING_LAYERS = ("Interp", "Resample", "Downsample")
 _REORDERING_LAYERS = ("Permute", "Reshape", "Flatten", "InnerProduct")
 
@@ -74,6 +74,7 @@ class Network:
         blob: str | None = None,
         overrides: Preprocessing | None = None,
         resolution: int | None = None,
+        gives_maps: bool = True,
     ) -> None:
         overrides = overrides or Preprocessing()
         self.origin = source.path.parent.name if source.built_in else str(source.path)
@@ -88,14 +89,13 @@ class Network:
         self.needs = needs(self.info.input)
         self.estimate = _own_flow(self.info)
         layers = self.engine.signature.net.layer
-        if kind := _last_upstream(layers, self.output, _BOX_LAYERS):  # a table may have the size of a coarse map
+        # A table may have the size of a coarse map.
+        if gives_maps and (kind := last_upstream(layers, self.output, _BOX_LAYERS)):
             raise UnsuitableModel(
                 f"{self.origin}: {self.output!r} comes from a {kind} layer and holds boxes, "
-                "so it is no map of the picture"
+                "so it is no map of the picture; `predict` gives boxes"
             )
-        self._is_resized = (
-            _last_upstream(layers, self.output, _RESIZING_LAYERS + _REORDERING_LAYERS) in _RESIZING_LAYERS
-        )
+        self._is_resized = last_upstream(layers, self.output, _RESIZING_LAYERS + _REORDERING_LAYERS) in _RESIZING_LAYERS
 
     def __getstate__(self) -> dict[str, Any]:
         # Opening waits for the first use, because an error while unpickling would hang a pool.
@@ -111,13 +111,19 @@ class Network:
             self._opened = self._opened or _reopened(self._arguments, self._digests)
             return self._opened
 
+    def output_for(self, blobs: dict[str, Array]) -> Array:
+        """The output as it is, for preprocessed inputs. Neither has a batch axis."""
+        return self._batcher(blobs)
+
     def run(self, pair: FramePair, maps: Maps | None = None, scale: float = 1) -> OutputMaps:
         pair = at_network_size(pair, self.info, self.resolution, scale)
         pair.estimate_together(self.needs)
         output = self._batcher(_blobs(self.info, pair, maps or {}))
         output = output[None] if output.ndim == 2 else output
         if output.ndim != 3:
-            raise UnsuitableModel(f"{self.origin}: {self.output!r} has the shape {output.shape}, so it is no map")
+            raise UnsuitableModel(
+                f"{self.origin}: {self.output!r} has the shape {output.shape}, so it is no map; `predict` gives classes"
+            )
         if not np.isfinite(output.sum(dtype=np.float64)):
             raise CaffeCompatError(f"{self.origin}: {self.output!r} holds NaN or infinite values")
         size = pair.image.shape[:2]
@@ -125,7 +131,8 @@ class Network:
         if placement is None:
             raise CaffeCompatError(
                 f"{self.origin}: {self.output!r} is {size_text(output[0])}, which does not line up with its input "
-                f"of {size_text(pair.image)}, so it is no map of the picture; pick a --blob that is"
+                f"of {size_text(pair.image)}, so it is no map of the picture; pick a --blob that is, "
+                "or use `predict` for classes"
             )
         return OutputMaps(output, size, placement)
 
@@ -196,13 +203,17 @@ class MapMaker:
 
 def at_network_size(pair: FramePair, info: Message, resolution: int | None = None, scale: float = 1) -> FramePair:
     """The frames at the size at which a ModelInfo's network runs. `scale` multiplies the shorter side, `resolution`."""
+    return pair.resized(*network_size(pair.image, info, resolution, scale))
+
+
+def network_size(image: Picture, info: Message, resolution: int | None = None, scale: float = 1) -> tuple[int, int]:
     if info.height:
-        return pair.resized(info.height, info.width)
-    shorter = min(pair.image.shape[:2])
+        return info.height, info.width
+    shorter = min(image.shape[:2])
     scale *= (resolution or min(shorter, info.max_resolution or shorter)) / shorter
-    height, width = (max(1, round(side * scale)) for side in pair.image.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in image.shape[:2])
     check_size(height, width)
-    return pair.resized(height, width)
+    return height, width
 
 
 def map_inputs(info: Message) -> list[Message]:
@@ -225,7 +236,7 @@ def calibration(source: ModelSource, overrides: Preprocessing | None = None) -> 
     return Calibration(prepare, repr(overrides))
 
 
-def _last_upstream(layers: Iterable[Message], blob: str, types: Sequence[str]) -> str | None:
+def last_upstream(layers: Iterable[Message], blob: str, types: Sequence[str]) -> str | None:
     """The type of the last layer among `types` on the way to `blob`. Where ways join, the first bottom's counts."""
     found: dict[str, str | None] = {}
     for layer in layers:

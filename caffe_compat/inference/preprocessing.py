@@ -1,11 +1,14 @@
 """What a running network is fed: its `model_info`, the defaults, and the user's overrides on top."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isqrt
 
 from caffe_compat.errors import CaffeCompatError, listing, located
-from caffe_compat.media import MAX_PIXELS
+from caffe_compat.files import PathLike
+from caffe_compat.inference.mean_files import read_mean
+from caffe_compat.media import MAX_PIXELS, Array
 from caffe_compat.media.inputs import check_input, is_picture
 from caffe_compat.schema.definition import Definition
 from caffe_compat.schema.messages import Message, copied, pb
@@ -19,12 +22,17 @@ _MAX_RESOLUTION = isqrt(MAX_PIXELS)
 class Preprocessing:
     """Overrides for every picture that a network takes. The network gets (value - mean) * scale, from 0 to 255."""
 
-    mean: Sequence[float] | None = None
+    mean: Sequence[float] | PathLike | None = None  # a .binaryproto or .npy file gives its average for each channel
     scale: Sequence[float] | None = None
     channels: str | None = None  # bgr, rgb or grey
     size: tuple[int, int] | None = None  # the height and width at which the network runs
+    # What a mean file holds, as (C, H, W).
+    mean_picture: Array | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.mean, str | os.PathLike):
+            object.__setattr__(self, "mean_picture", picture := read_mean(self.mean))
+            object.__setattr__(self, "mean", picture.mean((1, 2), float).tolist())
         for name in ("mean", "scale", "size"):  # as tuples they can be hashed, and the caller cannot change them
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, tuple(values))

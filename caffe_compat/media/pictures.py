@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import cv2
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from caffe_compat.media import Array, Flow, Map, Picture
 from caffe_compat.media.flow import flow_length
@@ -65,22 +66,27 @@ def blend(image: Picture, colors: Picture, opacity: float = 0.5) -> Picture:
 
 
 def palette(count: int, chosen: Mapping[int, Color] | None = None) -> Picture:
-    """(count, 3) colours for classes: those `chosen`, and else hues a golden angle apart, so that neighbours differ."""
-    shades = ((0.85, 0.95), (0.5, 1.0), (0.95, 0.6))
-    made = [colorsys.hsv_to_rgb((0.6 + 0.381966 * index) % 1, *shades[index % 3]) for index in range(count)]
-    colors: Picture = np.rint(255 * np.array(made)).astype(np.uint8)
-    for index in (chosen or {}).keys() & range(count):
-        colors[index] = (chosen or {})[index]
-    return colors
+    """(count, 3) colours for classes: those `chosen`, and else `class_color`'s."""
+    return np.array([(chosen or {}).get(index) or class_color(index) for index in range(count)], np.uint8)
+
+
+def class_color(index: int) -> Color:
+    """Hues are a golden angle apart, so that neighbours differ."""
+    shade = ((0.85, 0.95), (0.5, 1.0), (0.95, 0.6))[index % 3]
+    red, green, blue = (round(255 * each) for each in colorsys.hsv_to_rgb((0.6 + 0.381966 * index) % 1, *shade))
+    return red, green, blue
+
+
+def text_font(size: int) -> ImageFont.FreeTypeFont:
+    from matplotlib import get_data_path
+
+    return ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)  # Pillow's own has little but ASCII
 
 
 def legend(names: Sequence[str], colors: Picture) -> Picture:
     """A swatch and a name for each class, in columns of up to 32."""
-    from matplotlib import get_data_path
-    from PIL import Image, ImageDraw, ImageFont
-
     line, rows = 24, min(len(names), 32)
-    font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", 14)  # Pillow's own has little but ASCII
+    font = text_font(14)
     texts = [" ".join(f"{index} {name}".split()) for index, name in enumerate(names)]
     column = 2 * line + int(max(map(font.getlength, texts)))
     sheet = Image.new("RGB", (column * -(-len(names) // rows), line * rows + 8), "white")

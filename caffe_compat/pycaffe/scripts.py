@@ -80,7 +80,7 @@ class _CaffeFinder(MetaPathFinder, Loader):
 @contextmanager
 def _caffe_in_opencv(device: str | None, dialect: str | None) -> Iterator[None]:
     """Meanwhile cv2 hands Caffe networks to `caffe_compat.dnn`, and keeps those of other frameworks."""
-    read_other, register, unregister = cv2.dnn.readNet, cv2.dnn_registerLayer, cv2.dnn_unregisterLayer  # type: ignore[attr-defined]
+    read_other, register, unregister = cv2.dnn.readNet, cv2.dnn_registerLayer, cv2.dnn_unregisterLayer
     read_caffe = partial(dnn.readNetFromCaffe, device=device, dialect=dialect)
 
     def read(*arguments: Any, **named: Any) -> object:

@@ -111,7 +111,7 @@ def test_weights_written_after_a_pass_count_and_the_files_are_not_needed(net):
     Path("net.caffemodel").unlink()
     for value in (1, 2):
         net.setParam("features", 0, np.zeros((4, 3, 4, 4)))
-        net.setParam("features", 1, np.full(4, value))
+        net.setParam("first", 1, np.full(4, value))
         assert np.unique(net.forward("features")).tolist() == [value]
 
 
