@@ -19,6 +19,7 @@ from tests.layers.golden_cases import assert_close
 from tests.layers.peers import opencv_outputs
 from tests.layers.small_nets import build, inputs_text, layer, noise
 from tests.layers.test_detector_layers import FORMULAS
+from tests.layers.test_survey import seed_weights
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,23 @@ def test_our_own_back_ends(name):
             found = engine({blob: inputs[blob].numpy() for blob in graph.inputs})
             for blob, top in net(inputs).items():
                 assert_close(found[blob], top.detach(), blob)
+
+
+@pytest.mark.parametrize(
+    ("file", "shape"),
+    [
+        ("rbgirshick+py-faster-rcnn/models/pascal_voc/VGG_CNN_M_1024/faster_rcnn_end2end/test.prototxt", (131, 197)),
+        ("tianzhi0549+CTPN/models/deploy.prototxt", (67, 99)),
+    ],
+    ids=["Faster R-CNN", "CTPN"],
+)
+def test_public_networks_with_proposals(file, shape, shared, tmp_path, peers_python):
+    text = (shared / "caffe/survey" / file).read_text().replace("num_output: 4096", "num_output: 64")
+    net = build(text)
+    seed_weights(net)
+    cases = [{"data": noise(1, 3, *size), "im_info": torch.tensor([[*size, 1.0]])} for size in (shape, shape[::-1])]
+    assert len(net.run(cases[0], ["rois"])["rois"]) > 20
+    assert_same_in_every_runtime(net, tmp_path, peers_python, cases)
 
 
 def test_a_whole_detector_exports_at_free_sizes(tmp_path, peers_python):

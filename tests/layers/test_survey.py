@@ -87,6 +87,7 @@ def test_file_checks_runs_exports_and_matches_opencv(shared, peers_python, cli, 
 
     # The widest layers hold most of the weights, and take most of the time to write and read.
     text = re.sub(r"num_output\s*:\s*4096", "num_output: 128", path.read_text(errors="replace"))
+    text = re.sub(r"(?m)^\s*k: \S+$", "", text)  # OpenCV ignores this setting of LRN
     (tmp_path / "narrow.prototxt").write_text(text)
     net = smallest(ModelSource.find(tmp_path / "narrow.prototxt"))
     seed_weights(net)
