@@ -25,7 +25,7 @@ _INLINE_NETS = ("net_param", "train_net_param", "test_net_param")
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?)"""
 _TOKEN = re.compile(rf"#.*|{_STRING}|\w+|[{{}}<>\n]")
 # What follows the name of a field that is no block.
-_VALUE = re.compile(rf"\s*+:\s*+((?>{_STRING}[ \t]*)+|\[[^\[\]{{<]*+\]|[-+.\w]+)")
+_VALUE = re.compile(rf"\s*+:\s*+((?>\s*{_STRING})+|\[[^\[\]{{<]*+\]|[-+.\w]+)")
 _SEPARATOR = re.compile(r"[ \t]*[,;]?")
 _LAYER_MESSAGES = ("LayerParameter", "V1LayerParameter")
 _CHECKPOINT_STARTS = (b"PK\3\4", b"\x80")
@@ -111,6 +111,8 @@ def _unknown_fields(
         elif known.message_type and known.message_type.name in _LAYER_MESSAGES:
             is_v0 = any(child.name == "layer" for child in each.children)
             yield from _unknown_fields(each.children, known.message_type, None if is_v0 else each)
+        elif each.name in ("include", "exclude"):  # a rule decides whether its layer is looked at
+            yield from _unknown_fields(each.children, pb.NetStateRule.DESCRIPTOR)
         elif known.message_type:
             yield from _unknown_fields(each.children, known.message_type, layer, (*place, each.name))
 
@@ -128,8 +130,7 @@ def _blanked(text: str, fields: Iterable[_Field]) -> str:
 def _problem(unknown: _Unknown) -> tuple[str, str]:
     """What is wrong with a field, and the sentence that offers a near name, if there is one."""
     each, owner = unknown.field, unknown.owner
-    if each.name in owner.fields_by_name:
-        enum = owner.fields_by_name[each.name].enum_type
+    if (known := owner.fields_by_name.get(each.name)) and (enum := known.enum_type):
         title = enum.full_name.removeprefix("caffe.")
         return f"line {each.line}: {title} has no value {each.value}.", suggest(each.value, enum.values_by_name)
     for other, what in ((pb.NetParameter, "network"), (pb.SolverParameter, "solver")):

@@ -67,7 +67,8 @@ def comparable_blobs(net):
             wanted += step.bottoms[:2] if step.layer.sizes_vary else []
             sorted_blobs.update(step.tops)
     wanted += [step.tops[0] for step in net.steps if step.layer.has_filters][-1:]
-    return [name for name in dict.fromkeys(wanted) if name not in sorted_blobs and name not in net.inputs]
+    firsts = {top for step in net.steps if not step.is_input for top in step.tops[:1]}  # OpenCV gives no other by name
+    return [name for name in dict.fromkeys(wanted) if name in firsts - sorted_blobs]
 
 
 @pytest.mark.slow
@@ -89,7 +90,7 @@ def test_file_checks_runs_exports_and_matches_opencv(shared, peers_python, cli, 
     text = re.sub(r"num_output\s*:\s*4096", "num_output: 128", path.read_text(errors="replace"))
     text = re.sub(r"(?m)^\s*k: \S+$", "", text)  # OpenCV ignores this setting of LRN
     (tmp_path / "narrow.prototxt").write_text(text)
-    net = smallest(ModelSource.find(tmp_path / "narrow.prototxt"))
+    net = smallest(ModelSource.find(tmp_path / "narrow.prototxt", dialect="bvlc"))  # OpenCV never aligns a Crop
     seed_weights(net)
     inputs, blobs = sample_inputs(net), comparable_blobs(net)
     with torch.no_grad():

@@ -168,3 +168,8 @@ def test_a_prototxt_may_be_named_pt_but_a_checkpoint_is_none(tmp_path):
 def test_a_windows_path_is_explained(path):
     with pytest.raises(CaffeCompatError, match=r"line 1: .*Windows path, write / or \\\\ "):
         parse_text(f'net: "{path}"', pb.SolverParameter)
+
+
+def test_a_fault_in_a_rule_does_not_drop_its_layer():
+    with pytest.raises(CaffeCompatError, match="Did you mean 'TRAIN'"):
+        build(layer("ReLU", settings="exclude { phase: train }"), x=[1])
