@@ -258,6 +258,15 @@ def test_formula(kind):
     torch.testing.assert_close(run(layer(kind), x=x), FORMULAS[kind](x), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "formula"),
+    [("SoftMax", lambda x: x.softmax(1)), ("ChannelsPReLU", lambda x: x.max(x / 4)), ("SeLu", functional.selu)],
+)
+def test_other_names(kind, formula):
+    x = noise(2, 3, 4, 5)
+    torch.testing.assert_close(run(layer(kind), x=x), formula(x))
+
+
 def changed(name, old, new):
     text, cases = SAMPLES[name]
     return text.replace(old, new), cases
