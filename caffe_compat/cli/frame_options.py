@@ -63,7 +63,7 @@ class ColourOptions:
         sides = re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", size or "")
         if size is not None and not sides:
             raise CaffeCompatError(f"--size takes a width and a height, such as 480x360, not {size!r}")
-        is_file = re.search(r"[^\d\s,./+eE()\[\]-]", self.mean or "")  # it has more than numbers do
+        is_file = re.search(r"\.[A-Za-z]+$", self.mean or "")
         mean, scale = self.mean if is_file else numbers("--mean", self.mean), numbers("--input-scale", self.input_scale)
         return Preprocessing(mean, scale, self.channels, (int(sides[2]), int(sides[1])) if sides else None)
 
