@@ -38,7 +38,7 @@ from caffe_compat.training.journal import Journal, Record
 from caffe_compat.training.processes import join_group, training_device, worker_count
 from caffe_compat.training.settings import RunSettings, checked, read_settings
 from caffe_compat.training.snapshots import State, read_state, snapshot_paths, weights_beside, write_state
-from caffe_compat.training.start import fill_frozen_upsampling, layer_types, load_start, read_start
+from caffe_compat.training.start import fill_frozen_upsampling, fill_unset, layer_types, load_start, read_start
 from caffe_compat.training.statistics import measured_blobs
 from caffe_compat.training.testing import Scores, score
 
@@ -79,8 +79,7 @@ class Solver:
         self.fed = nets.build(self._definitions[0], self.feed)
         self.net = self.fed.net
         nets.freeze_weights(self.net, param.freeze)
-        self.net.fill(seed=self.run.seed)
-        load_start(self.net, self._start, settings.partial, settings.widen)
+        load_start(self.net, self._start, self.run.seed, settings.partial, settings.widen)
         nets.move(self.net, self.device)
 
         self.journal = Journal(param, scalar_outputs(self.net))
@@ -102,9 +101,8 @@ class Solver:
         if index not in self._tests:
             workers = min(self.feed.workers, 4) if self.device.type == "cuda" else 0
             fed = nets.build(self._definitions[index + 1], self._feed(index + 1, workers))
-            fed.net.fill(seed=self.run.seed)
-            for weights in self._start:
-                apply_weights(fed.net, weights, partial=True)
+            fits = [apply_weights(fed.net, weights, partial=True) for weights in self._start]
+            fill_unset(fed.net, fits, self.run.seed)
             nets.move(fed.net, self.device)
             nets.share_weights(fed.net, self.net)
             batches = self.param.test_iter[index]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from caffe_compat.converters.weights.fitting import apply_weights, weighted_layers
+from caffe_compat.converters.weights.fitting import Fit, apply_weights, weighted_layers
 from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.locations import locate
@@ -37,14 +37,14 @@ def layer_types(files: Iterable[Weights]) -> frozenset[str]:
     return frozenset(kind for weights in files for kind in weights.types.values())
 
 
-def load_start(net: Net, files: Sequence[Weights], partial: bool = False, widen: str | None = None) -> None:
-    """Copy in the layers that each file has, later files over earlier ones. The other layers are left as they are.
+def load_start(net: Net, files: Sequence[Weights], seed: int, partial: bool = False, widen: str | None = None) -> None:
+    """Copy in the layers that each file has, later files over earlier ones. The other layers get their fillers.
 
     With `widen`, a first convolution may have more input channels than in the files. It names the weights that have
     the added channels' filters, or is empty for zeros.
     """
     added = read_weights(widen) if widen else widen is not None
-    loaded: set[str] = set()
+    fits = []
     for weights in files:
         fit = apply_weights(net, weights, partial=True, widen=added)
         if fit.mismatched and not partial:
@@ -58,9 +58,17 @@ def load_start(net: Net, files: Sequence[Weights], partial: bool = False, widen:
                 f"({listing(weighted_layers(net), 3)}). To put a prefix before their names, give it as PREFIX=FILE"
             )
         logger.info("%s: %s", weights.origin, replace(fit, missing=[]))
-        loaded.update(fit.loaded)
+        fits.append(fit)
+    fill_unset(net, fits, seed)
+    loaded = {key for fit in fits for key in fit.loaded}
     if files and (fresh := [key for key in weighted_layers(net) if key not in loaded]):
         logger.info("From their fillers: %s", listing(fresh))
+
+
+def fill_unset(net: Net, fits: Sequence[Fit], seed: int) -> None:
+    """Fill only the blobs that no file has set, since a fork's filler may be one that we lack."""
+    unset = [set(map(id, fit.unset)) for fit in fits]
+    net.fill((param for param in net.params if all(id(param) in each for each in unset)), seed)
 
 
 def fill_frozen_upsampling(net: Net) -> None:

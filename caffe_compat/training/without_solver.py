@@ -36,8 +36,9 @@ def open_fed_net(
     fed = nets.build(definition, Feed(definition, state, chosen, workers=worker_count(defaults, chosen)))
     if weights is None and needs_weights and fed.net.params and not source.random_weights:
         raise CaffeCompatError(f"{source.path}: give its weights with -weights, or ask for --random-weights")
-    fed.net.fill(seed=0)
-    if weights is not None and (fit := apply_weights(fed.net, weights, source.partial)).problems:
+    fit = None if weights is None else apply_weights(fed.net, weights, source.partial)
+    fed.net.fill(fit.unset if fit else None, seed=0)
+    if weights is not None and fit and fit.problems:
         logger.warning("%s: %s", weights.origin, fit)
     nets.move(fed.net, chosen)
     return fed

@@ -150,3 +150,14 @@ def test_damaged_solverstates(project, suffix):
             solver.feed.read()
 
     restore()
+
+
+def test_a_forks_filler_is_not_needed_with_weights(project, cli, difference, tmp_path):
+    assert cli("train", "-solver", "solver.prototxt", "-iterations", 1, "-o", "start").status == 0
+    net = tmp_path / "net.prototxt"
+    net.write_text(net.read_text().replace("msra", "gabor"))
+    assert "gabor" in cli("train", "-solver", "solver.prototxt", "-o", "fresh").err
+    tested = ["--set", "test_iter: 1 test_interval: 1 base_lr: 1e-9", "-iterations", 1, "-o", "tuned"]
+    assert cli("train", "-solver", "solver.prototxt", "-weights", "start.caffemodel", *tested).status == 0
+    assert difference("start.caffemodel", "tuned.caffemodel") < 1e-5
+    assert cli("test", "-model", net, "-weights", "start.caffemodel", "-iterations", 1).status == 0
