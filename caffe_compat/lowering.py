@@ -58,8 +58,8 @@ def analyse(net: Net, outputs: Sequence[str], fixed: Collection[str] = ()) -> Lo
     graph = lower(net, list(dict.fromkeys(outputs)))
     free = find_free_axes(graph, fixed)
     outline = pb.NetParameter(name=net.definition.proto.name, model_info=stated_model_info(net.definition, net.inputs))
-    for step in net.steps:
-        spec = step.layer.spec
+    # A loss that could not be built still tells that its bottom holds logits.
+    for spec in (*(spec for spec in net.left_out if spec.bottom), *(step.layer.spec for step in net.steps)):
         layer = outline.layer.add(name=spec.name, type=spec.type, bottom=spec.bottom, top=spec.top)
         if spec.HasField("transform_param"):
             layer.transform_param.CopyFrom(spec.transform_param)

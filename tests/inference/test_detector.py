@@ -81,6 +81,8 @@ def test_logits_get_their_sigmoid(prototxt, noise):
     expected = 1 / (1 + np.exp((128.0 - noise()[..., 1]) / 10))
     np.testing.assert_allclose(Detector(prototxt(PLAIN), sigmoid=True, **options)(noise()), expected, atol=1e-6)
     np.testing.assert_allclose(Detector(prototxt(PLAIN + loss), **options)(noise()), expected, atol=1e-6)
+    lacking = 'layer { name: "other" type: "OwnLoss" bottom: "copy" bottom: "data" top: "other" }'
+    np.testing.assert_allclose(Detector(prototxt(PLAIN + loss + lacking), **options)(noise()), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
