@@ -322,6 +322,7 @@ def _as_opencv_gives(blob: Blob, spec: Message, images: int) -> Blob:
     if spec.type != "DetectionOutput":
         return np.ascontiguousarray(_as_mat(blob))
     rows = blob[0, 0][blob[0, 0, :, 1] >= 0]
-    table = np.zeros((1, 1, max(images * spec.detection_output_param.keep_top_k, len(rows), 1), 7), np.float32)
+    length = max(images * spec.detection_output_param.keep_top_k, len(rows), 1)
+    table = np.zeros((1, 1, length, blob.shape[-1]), np.float32)
     table[0, 0, : len(rows)] = rows[np.lexsort((-rows[:, 2], rows[:, 0]))]
     return table

@@ -106,7 +106,10 @@ def _unknown_fields(
     for each in fields:
         known = owner.fields_by_name.get(each.name)
         enum = known and known.enum_type
-        if known is None or (enum and each.value.isidentifier() and each.value not in enum.values_by_name):
+        # 3-D forks give pooling a list of sizes.
+        is_window = owner.name == "PoolingParameter" and each.name in ("kernel_size", "stride", "pad")
+        is_list = is_window and (each.value.startswith("[") or sum(it.name == each.name for it in fields) > 1)
+        if known is None or is_list or (enum and each.value.isidentifier() and each.value not in enum.values_by_name):
             yield _Unknown(each, owner, layer, place)
         elif known.message_type and known.message_type.name in _LAYER_MESSAGES:
             is_v0 = any(child.name == "layer" for child in each.children)

@@ -173,3 +173,10 @@ def test_a_windows_path_is_explained(path):
 def test_a_fault_in_a_rule_does_not_drop_its_layer():
     with pytest.raises(CaffeCompatError, match="Did you mean 'TRAIN'"):
         build(layer("ReLU", settings="exclude { phase: train }"), x=[1])
+
+
+@pytest.mark.parametrize("window", ["kernel_size: [1, 2, 2]", "kernel_size: 1 kernel_size: 2 kernel_size: 2"])
+def test_pooling_takes_a_list_of_sizes(window):
+    x = noise(1, 2, 3, 4, 6)
+    found = run(layer("Pooling", settings=f"pooling_param {{ {window} stride: [1, 2, 2] }}"), x=x)
+    assert_close(found, x.reshape(1, 2, 3, 2, 2, 3, 2).amax((4, 6)))
