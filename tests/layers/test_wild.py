@@ -116,7 +116,9 @@ def test_deploy_file_builds_runs_and_exports(wild, peers_python, index, tmp_path
         outputs = net(inputs)
     assert outputs
     assert all(blob.isfinite().all() for blob in outputs.values())
-    assert_same_in_every_runtime(net, tmp_path, peers_python)
+    # A trained SegNet makes of faint noise such flat maps that rounding decides where their maxima lie.
+    contrast = 60 if weights and net.definition.dialect == "segnet" else 1
+    assert_same_in_every_runtime(net, tmp_path, peers_python, contrast=contrast)
 
 
 @pytest.mark.slow

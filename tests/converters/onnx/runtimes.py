@@ -13,12 +13,12 @@ from caffe_compat.lowering import analyse
 from tests.layers.small_nets import noises
 
 
-def assert_same_in_every_runtime(net, folder, peers_python, cases=()):
+def assert_same_in_every_runtime(net, folder, peers_python, cases=(), contrast=1):
     """Each runtime loads the file once, and must give the layers' results for each case: by default two sizes."""
     path, lowered = folder / "net.onnx", analyse(net, net.outputs)
     names = list(export_onnx(net, path).outputs)
     cases = cases or map(noises, lowered.free_axes.check_shapes())
-    cases = [{name: np.asarray(blob) for name, blob in inputs.items()} for inputs in cases]
+    cases = [{name: contrast * np.asarray(blob) for name, blob in inputs.items()} for inputs in cases]
     expected = [run_net(net, inputs, net.outputs) for inputs in cases]
     pythons = {"onnxruntime": sys.executable, "openvino": peers_python}
     if int(cv2.__version__.split(".")[0]) >= 5:
