@@ -18,6 +18,7 @@ from caffe_compat.converters.onnx.session import NotExportable
 from caffe_compat.disk_cache import Entry
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph.graph import Graph
+from caffe_compat.graph.ops import Attention
 from caffe_compat.graph.passes import optimised
 from caffe_compat.graph.passes.margins import narrow_margins
 from caffe_compat.graph.storing import pack_graph
@@ -35,10 +36,11 @@ def choose_backend(graph: Graph, device: str, fast: bool) -> str:
     if device != "cpu" or graph.opaque:
         return "torch"
     has_runtime = find_spec("onnxruntime") is not None
-    # In fast precision our int16 keeps far closer to exact than ONNX Runtime's int8 does.
-    if not suitability.obstacle(graph) and (
-        fast or not has_runtime or suitability.winograd_share(graph) >= _WINOGRAD_SHARE
-    ):
+    # ONNX Runtime has no Winograd convolution and no windowed attention, and its int8 is far rougher than our int16.
+    gains = suitability.winograd_share(graph) >= _WINOGRAD_SHARE or any(
+        isinstance(each.op, Attention) for each in graph.nodes
+    )
+    if not suitability.obstacle(graph) and (gains or fast or not has_runtime):
         return "native"
     return "onnxruntime" if has_runtime else "torch"
 

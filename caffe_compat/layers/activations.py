@@ -1,6 +1,7 @@
 """Layers that map each value on its own."""
 
 import math
+from statistics import NormalDist
 
 import torch
 from torch.nn import functional
@@ -200,8 +201,8 @@ class Dropout(Layer):
     def forward(self, x: Value) -> Value:
         if self.lowers():
             return x
-        if torch.compiler.is_exporting():  # runtimes remove an ONNX Dropout
-            return x * (torch.rand_like(x) >= self.ratio) / (1 - self.ratio)
+        if torch.compiler.is_exporting():  # runtimes remove an ONNX Dropout, and OpenCV lacks uniform noise
+            return x * (torch.randn_like(x) >= NormalDist().inv_cdf(self.ratio)) / (1 - self.ratio) if self.ratio else x
         return functional.dropout(x, self.ratio)
 
 

@@ -208,6 +208,34 @@ def _lrn(op: ops.LRN, x: Tensor) -> Tensor:
     return x * scale.pow(-op.beta)
 
 
+@_computes(ops.Gelu)
+def _gelu(op: ops.Gelu, x: Tensor) -> Tensor:
+    y: Tensor = functional.gelu(x)
+    return y
+
+
+@_computes(ops.LayerNorm)
+def _layer_norm(op: ops.LayerNorm, x: Tensor) -> Tensor:
+    return functional.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2], op.scale, op.shift, op.eps).permute(0, 3, 1, 2)
+
+
+@_computes(ops.Attention)
+def _attend(op: ops.Attention, queries: Tensor, memory: Tensor) -> Tensor:
+    (down, across), (tall, wide) = op.windows(memory.shape[2:])
+    batch, channels, height, width = queries.shape
+
+    def in_windows(x: Tensor, rows: int, columns: int) -> Tensor:
+        x = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 0, across * columns - x.shape[3], 0, down * rows - x.shape[2]))
+        x = x.reshape(batch, down, rows, across, columns, -1).transpose(2, 3)
+        return x.reshape(batch * down * across, rows * columns, -1, channels // op.heads).transpose(1, 2)
+
+    rows, columns = tall // op.query_stride, wide // op.query_stride
+    keys, values = in_windows(memory, tall, wide).chunk(2, 1)
+    y = functional.scaled_dot_product_attention(in_windows(queries, rows, columns), keys, values).transpose(1, 2)
+    y = y.reshape(batch, down, across, rows, columns, channels).transpose(2, 3)
+    return y.reshape(batch, down * rows, across * columns, channels)[:, :height, :width].permute(0, 3, 1, 2)
+
+
 @_computes(ops.NonMaxSuppression)
 def _suppress(op: ops.NonMaxSuppression, *inputs: Tensor) -> Tensor:
     return torch.from_numpy(op.compute(np, *(x.detach().cpu().numpy() for x in inputs))).to(inputs[0].device)

@@ -8,7 +8,7 @@ import numpy as np
 
 from caffe_compat.backends.base import Engine
 from caffe_compat.backends.devices import thread_count
-from caffe_compat.backends.native import numpy_ops, sampling
+from caffe_compat.backends.native import attention, numpy_ops, sampling
 from caffe_compat.backends.native.channelwise import DepthwiseConvolution, Projection
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.direct import DirectConvolution
@@ -72,6 +72,13 @@ class NativeEngine(Engine):
                 return self._on_pictures(partial(sampling.unpool, op, self._target))
             case ops.Upsample():
                 return self._on_pictures(partial(sampling.upsample, op, self._target))
+            case ops.Gelu():
+                gelu = self._on_pictures(partial(attention.gelu, self._target))
+                return lambda x: gelu(x) if x.ndim == 4 else gelu(x.reshape(1, -1, 1, 1)).reshape(x.shape)
+            case ops.LayerNorm():
+                return self._on_pictures(partial(attention.layer_norm, op, self._target))
+            case ops.Attention():
+                return self._on_pictures(partial(attention.attend, op, self._target))
         return partial(numpy_ops.run, op, self._arena)
 
     def _convolution(self, conv: ops.Conv, adds: bool) -> Callable[..., Floats]:

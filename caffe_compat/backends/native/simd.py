@@ -4,6 +4,7 @@ A Python loop is therefore unrolled, and `Code.loop` is one that the kernel runs
 bytes, each a float32 or a pair of int16.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -141,6 +142,9 @@ class Code:
         builder.cbranch((following < stop).raw, body, after)
         builder.position_at_end(after)
 
+    def only_if(self, condition: Value) -> Any:
+        return self.builder.if_then(condition.raw)
+
     def integer(self, number: int) -> Value:
         return self.value(INT(number))
 
@@ -171,6 +175,9 @@ class Code:
             name = f"llvm.masked.store.v{self.lanes}f32.p0"
             self.call(name, ir.VoidType(), vector.raw, address, _I32(4), self._mask(count))
 
+    def copy_word(self, target: Pointer, source: Pointer) -> None:
+        self.builder.store(self.builder.load(source.raw), target.raw)
+
     def table(self, length: int) -> Pointer:
         """Room on the stack for so many pointers, for `put` and `get`."""
         with self.builder.goto_entry_block():
@@ -188,6 +195,27 @@ class Code:
 
     def magnitude(self, vector: Value) -> Value:
         return self.value(self.call(f"llvm.fabs.v{self.lanes}f32", self._floats, vector.raw))
+
+    def root(self, vector: Value) -> Value:
+        return self.value(self.call(f"llvm.sqrt.v{self.lanes}f32", self._floats, vector.raw))
+
+    def exp(self, vector: Value) -> Value:
+        """For values of 0 or less. Below -87 it gives next to nothing."""
+        x = vector.at_least(-87)
+        rounded = x * (1 / math.log(2)) + _ROUNDER
+        whole = rounded - _ROUNDER
+        # log(2) in two parts, of which the first is exact when multiplied.
+        rest, series = x - whole * 0.693359375 - whole * (math.log(2) - 0.693359375), self.splat(1 / 720)
+        for order in reversed(range(6)):
+            series = series * rest + 1 / math.factorial(order)
+        exponents = self.builder.shl(
+            self.builder.bitcast((rounded + 127).raw, self._words), self._words([23] * self.lanes)
+        )
+        return series * self.value(self.builder.bitcast(exponents, self._floats))
+
+    def first_lanes(self, vector: Value, count: Value) -> Value:
+        """The other lanes become zero."""
+        return self.value(self._mask(count)).choose(vector, 0)
 
     def across(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
         """All the lanes combined, in every lane."""

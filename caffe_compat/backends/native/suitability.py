@@ -9,6 +9,7 @@ from caffe_compat.backends.devices import processor_features
 from caffe_compat.graph import ops
 from caffe_compat.graph.graph import Graph
 from caffe_compat.schema.geometry import POINT
+from caffe_compat.schema.shapes import Shape
 
 # With fewer input channels the transforms cost more than the multiplications that they save.
 _FEWEST_CHANNELS = 12
@@ -16,6 +17,8 @@ _FEWEST_CHANNELS = 12
 _MOST_CHANNELS = 2048
 # Its kernel is unrolled.
 _WIDEST_DEPTHWISE = 15
+# Its scores must fit in scratch memory.
+_WIDEST_WINDOW = 128
 
 
 def suits_winograd(conv: ops.Conv) -> bool:
@@ -54,18 +57,21 @@ def obstacle(graph: Graph) -> str | None:
     """Why the graph cannot run here, if it cannot."""
     if found := machine_obstacle():
         return found
+    shapes = graph.shapes()
     for node in graph.nodes:
-        if not _has_kernel(node.op):
+        if not _has_kernel(node.op, shapes[node.outputs[0]]):
             return f"it has no kernel for {node.origin}"
     return None
 
 
-def _has_kernel(op: ops.Op) -> bool:
+def _has_kernel(op: ops.Op, output: Shape) -> bool:
     match op:
         case ops.Conv():
             return op.groups == 1 or (
                 op.weight.shape[:2] == (op.groups, 1) and max(op.window.kernel) <= _WIDEST_DEPTHWISE
             )
+        case ops.Attention():
+            return op.window <= _WIDEST_WINDOW and output[1] // op.heads % 16 == 0
         case ops.Unpool():
             return op.window is not None
     return not isinstance(op, ops.Opaque | ops.Deconv | ops.LRN | ops.Resize)

@@ -1,9 +1,10 @@
 """The operations, one family a file. Blobs are (N, C, H, W) wherever an operation has rows and columns."""
 
+from caffe_compat.graph.ops.attention import Attention, Gelu, LayerNorm
 from caffe_compat.graph.ops.base import Array, Op, Opaque, per_channel
 from caffe_compat.graph.ops.centring import CentredCrop
 from caffe_compat.graph.ops.convolution import Conv, Deconv, Dense
-from caffe_compat.graph.ops.cutting import Crop, Pad, RepeatLines, Slice, Split, Trim
+from caffe_compat.graph.ops.cutting import Crop, MirrorEdges, Pad, RepeatLines, Slice, Split, Trim
 from caffe_compat.graph.ops.detection import NonMaxSuppression
 from caffe_compat.graph.ops.elementwise import (
     Affine,
@@ -26,58 +27,3 @@ from caffe_compat.graph.ops.reduction import LRN, ArgMax, Reduce, Softmax
 from caffe_compat.graph.ops.regions import RegionMax
 from caffe_compat.graph.ops.resizing import DepthToSpace, Resize, SizeRule, Upsample
 from caffe_compat.graph.ops.shaping import Align, Concat, Constant, Length, Range, Reshape, Tile, Transpose
-
-__all__ = [
-    "LRN",
-    "LSTM",
-    "Affine",
-    "Align",
-    "ArgMax",
-    "Arithmetic",
-    "Array",
-    "CentredCrop",
-    "Clip",
-    "Combine",
-    "Concat",
-    "Constant",
-    "Conv",
-    "Crop",
-    "Deconv",
-    "Dense",
-    "DepthToSpace",
-    "Function",
-    "Length",
-    "MatMul",
-    "NonMaxSuppression",
-    "Op",
-    "Opaque",
-    "PRelu",
-    "Pad",
-    "Pool",
-    "PoolWithIndices",
-    "Power",
-    "Range",
-    "Reduce",
-    "RegionMax",
-    "Relu",
-    "RepeatLines",
-    "Reshape",
-    "ReshapeLike",
-    "Resize",
-    "Reverse",
-    "Rounding",
-    "Sigmoid",
-    "SizeRule",
-    "Slice",
-    "Softmax",
-    "Split",
-    "Step",
-    "Take",
-    "Tile",
-    "Transpose",
-    "Trigonometric",
-    "Trim",
-    "Unpool",
-    "Upsample",
-    "per_channel",
-]  # fmt: skip

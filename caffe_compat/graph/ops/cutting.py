@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph.ops.base import TO_THE_END, AlongAxis, Array, OnnxValue, OnnxWriter, Op
 from caffe_compat.schema.geometry import Grids, Reach, Sizes, grids_through
@@ -146,6 +148,44 @@ class Pad(Op):
 
     def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> OnnxValue:
         return onnx.node("Pad", *inputs, (0, 0, *self.before, 0, 0, *self.after), float(self.value))
+
+
+@dataclass(frozen=True)
+class MirrorEdges(Op):
+    """Mirror the last rows and columns until the size leaves `remainder` when divided by `multiple`."""
+
+    multiple: int
+    remainder: int
+    moves_only = True
+
+    def shapes(self, *inputs: Shape) -> list[Shape]:
+        (x,) = inputs
+        require_pictures(x)
+        return [(*x[:2], *(length + (self.remainder - length) % self.multiple for length in x[2:]))]
+
+    def grids(self, inputs: Sequence[tuple[Shape, Grids]], output: Shape) -> Grids:
+        return inputs[0][1]
+
+    def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> OnnxValue:
+        # Pad cannot mirror more lines than the picture has.
+        (x,) = inputs
+        for axis in (2, 3):
+            length = onnx.node("Squeeze", onnx.sizes(inputs[0], axis, axis + 1))
+            # Runtimes differ on the remainder of a negative number.
+            shifted = onnx.node("Add", length, self.multiple - 1 - self.remainder)
+            added = onnx.node("Sub", self.multiple - 1, onnx.node("Mod", shifted, self.multiple))
+            period = onnx.node("Add", length, length)
+            phase = onnx.node("Mod", onnx.node("Range", 0, onnx.node("Add", length, added), 1), period)
+            lines = onnx.node("Min", phase, onnx.node("Sub", onnx.node("Sub", period, 1), phase))
+            x = onnx.node("Gather", x, lines, axis=axis)
+        return x
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        rows, columns = (
+            np.pad(np.arange(old), (0, new - old), "symmetric")
+            for old, new in zip(x.shape[2:], self.shapes(x.shape)[0][2:], strict=True)
+        )
+        return x[:, :, rows][:, :, :, columns]
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class Sigmoid(Pointwise):
 class Function(Pointwise):
     """One that NumPy, torch and ONNX all have under this name."""
 
-    name: Literal["abs", "exp", "log", "sqrt", "tanh"]
+    name: Literal["abs", "exp", "floor", "log", "sqrt", "tanh"]
     precision = "fp32"
 
     def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> OnnxValue:

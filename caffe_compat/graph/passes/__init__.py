@@ -5,6 +5,7 @@ from caffe_compat.graph.passes.affine import fold_affine
 from caffe_compat.graph.passes.bilinear import upsample_bilinear
 from caffe_compat.graph.passes.fusion import fuse_into_convolutions
 from caffe_compat.graph.passes.margins import narrow_margins
+from caffe_compat.graph.passes.projections import merge_projections
 from caffe_compat.graph.passes.references import crop_like_earlier
 from caffe_compat.graph.passes.side_outputs import merge_side_outputs
 from caffe_compat.graph.passes.subpixel import convolve_subpixels
@@ -15,6 +16,7 @@ PASSES = (
     fold_affine,
     merge_side_outputs,
     fold_affine,
+    merge_projections,
     convolve_subpixels,
     merge_trims,
     crop_like_earlier,
