@@ -1,4 +1,4 @@
-"""HED and `edges` on one picture, beside OpenCV, eager PyTorch, and a plain export in ONNX Runtime and OpenVINO."""
+"""HED and our edge models beside OpenCV, eager PyTorch, and a plain export in ONNX Runtime and OpenVINO."""
 
 import tempfile
 from contextlib import ExitStack
@@ -32,7 +32,11 @@ def run(smoke: bool) -> None:
         for name, model in (("HED", source), ("edges", "edges"))
         for precision in ("exact", "fast")
     }
-    engines = {name: detector.network.engine.description for name, detector in detectors.items()}
+    large = {
+        f"edges-large, Detector, {precision}": caffe_compat.Detector("edges-large", device="cpu", precision=precision)
+        for precision in (() if smoke else ("exact", "fast"))
+    }
+    engines = {name: detector.network.engine.description for name, detector in (detectors | large).items()}
 
     def through_pycaffe(blob):
         old_style.blobs["data"].reshape(*blob.shape)
@@ -52,9 +56,11 @@ def run(smoke: bool) -> None:
                     "HED, load": partial(_without_gradients, lambda x: module(data=x)["sigmoid-fuse"], blob),
                     "HED, pycaffe": partial(through_pycaffe, blob),
                 } | {name: partial(detector, picture) for name, detector in detectors.items()}
+                if size[0] < 1080:
+                    runners |= {name: partial(detector, picture) for name, detector in large.items()}
                 maps = {name: _first_result(runner) for name, runner in runners.items()}
                 seconds = race(runners, rounds, warm_up=0, calls=calls)
-            truths = {name: maps["edges, Detector, exact" if name.startswith("edges") else EAGER] for name in maps}
+            truths = {name: maps[name.replace("fast", "exact") if name.startswith("edges") else EAGER] for name in maps}
             ratios(
                 f"{size[0]}x{size[1]}",
                 seconds,

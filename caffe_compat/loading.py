@@ -57,7 +57,17 @@ def read_source(source: ModelSource, download: bool = True) -> tuple[Definition,
     definition = read_definition(source.path, source.dialect, weights.types.values() if weights else ())
     if weights and source.built_in and not source.partial:
         _refuse_foreign_weights(definition, weights)
+    if weights and source.built_in and definition.proto.model_info.download.trunk:
+        _add_trunk(weights, definition, source, download)
     return definition, weights
+
+
+def _add_trunk(weights: Weights, definition: Definition, source: ModelSource, download: bool) -> None:
+    """The trunk's layers are the frozen ones. Weights that have them all need no download."""
+    lacking = [layer.name for layer in definition.proto.layer if layer.param and layer.name not in weights.blobs]
+    if lacking and (path := source.trunk_file(definition.proto.model_info, download)):
+        trunk = read_weights(path).blobs
+        weights.blobs |= {name: trunk[name] for name in lacking if name in trunk}
 
 
 def _refuse_foreign_weights(definition: Definition, weights: Weights) -> None:

@@ -30,7 +30,8 @@ def built_in_files(ending: str) -> dict[str, Path]:
 
 
 def built_in_models() -> dict[str, Path]:
-    return built_in_files("deploy")
+    """The name of a folder's own model has hyphens for the folder's underscores."""
+    return {name if "/" in name else name.replace("_", "-"): path for name, path in built_in_files("deploy").items()}
 
 
 def find_file(name: PathLike, known: Mapping[str, Path], what: str) -> Path:
@@ -111,12 +112,17 @@ class ModelSource:
         """The weights to use, if any. Only a built-in model downloads, so no one's prototxt can make us connect."""
         if self.weights is not None or not self.built_in or self.random_weights:
             return self.weights
-        info = read_message(self.path, pb.NetParameter).model_info
-        if not info.HasField("download"):
-            return None
-        target = cache_folder("weights") / info.download.file
-        if download:
-            fetch(info.download, target)
+        return self._downloaded(read_message(self.path, pb.NetParameter).model_info.download, download)
+
+    def trunk_file(self, info: Message, download: bool = True) -> Path | None:
+        """The file with the layers that the weights may lack, if `info`, the model's `model_info`, names one."""
+        return self._downloaded(info.download, download) if self.built_in and info.download.trunk else None
+
+    @staticmethod
+    def _downloaded(address: Message, download: bool) -> Path | None:
+        target = cache_folder("weights") / address.file
+        if download and address.file:
+            fetch(address, target)
         return target if target.is_file() else None
 
 
@@ -151,5 +157,6 @@ def catalogue() -> list[tuple[str, str, str]]:
         net = read_message(path, pb.NetParameter)
         learns = any(path.parent.glob("*solver.prototxt"))
         elsewhere = "download" if net.model_info.HasField("download") else "train your own" if learns else "none needed"
-        rows.append((name, "included" if ModelSource.find(name).weights else elsewhere, net.model_info.description))
+        included = "included, with a download" if net.model_info.download.trunk else "included"
+        rows.append((name, included if ModelSource.find(name).weights else elsewhere, net.model_info.description))
     return rows

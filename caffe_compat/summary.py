@@ -28,7 +28,11 @@ class Summary:
 def summarise(source: ModelSource, phase: str | None = "test", shapes: Iterable[str] = ()) -> Summary:
     """Nothing is computed, and nothing is downloaded."""
     definition, weights = read_source(source, download=False)
-    net = shaped_net(definition, source, phase, shapes, weights)[0]
+    net, no_weights = shaped_net(definition, source, phase, shapes, weights)[0], "none given"
+    info = definition.proto.model_info
+    lacks_trunk = source.built_in and info.download.trunk and not source.trunk_file(info, download=False)
+    if lacks_trunk and weights and not weights.blobs.keys() >= weighted_steps(net).keys():
+        weights, no_weights = None, "the trunk's are downloaded when they are first needed"
     fit = apply_weights(net, weights, partial=True) if weights else None
     notes = _weight_notes(net, fit) if fit else {}
     rows = [_row(step, notes.get(id(step), "")) for step in net.steps]
@@ -38,7 +42,7 @@ def summarise(source: ModelSource, phase: str | None = "test", shapes: Iterable[
         *_usage(model_info(net), net.inputs, {name: net.shapes[name] for name in net.outputs}),
         ("parameters", f"{total:,} ({total * 4 / 1e6:,.1f} MB)"),
         ("operations", f"{sum(step.cost for step in net.steps):,} (a multiply-add counts as one)"),
-        ("weights", f"{weights.origin}: {fit}" if weights else "none given"),
+        ("weights", f"{weights.origin}: {fit}" if weights else no_weights),
     ]
     if net.left_out:
         facts.append(("left out", listing(f"{spec.name} ({spec.type})" for spec in net.left_out)))
