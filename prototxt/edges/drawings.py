@@ -1,16 +1,27 @@
-"""Flat shapes and blank pictures. Photos have no flat areas, so alone they leave open what a model does there."""
+"""What photos lack: flat shapes, blank areas and pages of text."""
 
+import string
 from pathlib import Path
 
 import cv2
 import numpy as np
+from matplotlib import get_data_path
+from PIL import Image, ImageDraw, ImageFont
 
 from caffe_compat.data.scene_lists import LIST_NAME
 from caffe_compat.files import write_text
 from caffe_compat.media import Array
 from caffe_compat.media.images import write_image
 
-SIDE = 640
+SIDE, PAGE_SIDE = 640, 384
+_FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSansMono", "DejaVuSerif", "STIXGeneral")
+
+
+def _colours(rng: np.random.Generator, count: int) -> Array:
+    """From past both ends of the range, so that pure black and white are common. Half of the time they are grey."""
+    return (
+        np.broadcast_to(rng.integers(-40, 296, (count, rng.choice([1, 3]))), (count, 3)).clip(0, 255).astype(np.uint8)
+    )
 
 
 def _regions(rng: np.random.Generator, shapes: int) -> Array:
@@ -28,14 +39,39 @@ def _regions(rng: np.random.Generator, shapes: int) -> Array:
     return regions
 
 
+def drawing(rng: np.random.Generator, blank: bool) -> tuple[Array, Array]:
+    """A picture of flat shapes, and their numbered regions."""
+    regions = _regions(rng, 0 if blank else int(rng.integers(2, 12)))
+    return _colours(rng, 256)[regions], regions
+
+
 def write_drawings(folder: Path, count: int = 200) -> None:
     """Every second one is blank."""
     rng, lines = np.random.default_rng(0), ["image regions"]
     for number in range(count):
-        regions = _regions(rng, number % 2 * int(rng.integers(2, 12)))
-        # Past both ends of the range, so that pure black and white are common.
-        colours = rng.integers(-40, 296, (256, rng.choice([1, 3]))).clip(0, 255).astype(np.uint8)
-        write_image(folder / f"{number}.png", np.broadcast_to(colours[regions], (SIDE, SIDE, 3)).copy())
-        write_image(folder / f"{number}_regions.png", regions)
+        for suffix, picture in zip(("", "_regions"), drawing(rng, number % 2 == 0), strict=True):
+            write_image(folder / f"{number}{suffix}.png", picture)
         lines.append(f"{number}.png {number}_regions.png")
     write_text(folder / LIST_NAME, "\n".join(lines) + "\n")
+
+
+def page(rng: np.random.Generator) -> Array:
+    """Lines of made-up words in several sizes."""
+    paper, ink = _colours(rng, 2) if rng.random() < 0.3 else np.array([[255] * 3, [0] * 3])
+    sheet, top = Image.new("RGB", (PAGE_SIDE, PAGE_SIDE), tuple(paper)), int(rng.integers(40))
+    while top < PAGE_SIDE:
+        size = int(np.exp(rng.uniform(np.log(12), np.log(90))))
+        font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/{rng.choice(_FONTS)}.ttf", size)
+        for _ in range(rng.integers(1, 2 + 60 // size)):
+            words = "".join(rng.choice(list(string.ascii_lowercase * 3 + string.ascii_uppercase + " " * 20), 60))
+            ImageDraw.Draw(sheet).text((20, top), words[: rng.integers(4, 60)], tuple(ink), font)
+            top += size * 5 // 4
+        top += int(rng.integers(40))
+    return np.array(sheet)
+
+
+def framed(picture: Array, rng: np.random.Generator) -> Array:
+    """With a blank border, as a letterboxed frame or a product shot has."""
+    return cv2.copyMakeBorder(
+        picture, *rng.integers(60, size=4).tolist(), cv2.BORDER_CONSTANT, value=_colours(rng, 1)[0].tolist()
+    )

@@ -72,6 +72,27 @@ def _draft(output: str, description: str = "") -> Draft:
     return net
 
 
+def _augmentation(crop: int, scales: tuple[float, float]) -> dict[str, Any]:
+    return {
+        "crop_size": crop,
+        "flip": True,
+        "scale": {"min": scales[0], "max": scales[1]},
+        "stretch": {"min": 0.8, "max": 1.25},
+        "brightness": 0.05,
+        "contrast": {"min": -0.3, "max": 0.3},
+        "color": {"min": 0.85, "max": 1.15},
+        "saturation": {"min": 0.4, "max": 1.4},
+        "photometric_share": 0.8,
+    }
+
+
+def _labelled_data(net: Draft) -> None:
+    """What label.py writes."""
+    data = {"source": "$LABELLED", "map_folder": "$LABELLED/maps", "label": ["MAPS"], "batch_size": 8, "crop_sizes": 8}
+    augment = _augmentation(240, (0.75, 1.25)) | {"rotate": 8}
+    net.add("labelled", "SceneData", top=["data", "label"], scene_data_param=data, augment_param=augment)
+
+
 def _training_data(net: Draft) -> None:
     # Most samples are nearly upright, like the pictures that the model will be shown.
     mix = [
@@ -95,38 +116,28 @@ def _training_data(net: Draft) -> None:
             "spread": 1.5,
             "spread_each": True,
         },
-        augment_param={
-            "crop_size": 320,
-            "flip": True,
-            "scale": {"min": 0.75, "max": 1.5},
-            "stretch": {"min": 0.8, "max": 1.25},
-            "brightness": 0.05,
-            "contrast": {"min": -0.3, "max": 0.3},
-            "color": {"min": 0.85, "max": 1.15},
-            "saturation": {"min": 0.4, "max": 1.4},
-            "photometric_share": 0.8,
-        },
+        augment_param=_augmentation(320, (0.75, 1.5)),
     )
 
 
-def _solver() -> str:
+def _solver(net: str, base_lr: float, max_iter: int, **more: Any) -> str:
     return message_text(
         pb.SolverParameter,
-        net="train.prototxt",
+        net=net,
         type="AdamW",
         momentum=0.9,
         momentum2=0.99,
         lr_policy="cosine",
         warmup_share=0.04,
-        base_lr=2e-3,
+        base_lr=base_lr,
         weight_decay=0.05,
-        max_iter=8000,
+        max_iter=max_iter,
         average_share=0.2,
         precision="fast",
         random_seed=1,
         display=200,
         average_loss=200,
-        cuda_graph=True,
+        **more,
     )
 
 
@@ -143,4 +154,17 @@ def files() -> dict[str, object]:
     loss = {"ignore_label": 255, "normalization": "VALID"}
     train.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=loss, include={"phase": "TRAIN"})
 
-    return {"deploy.prototxt": deploy, "train.prototxt": train, "solver.prototxt": _solver()}
+    distil = _draft("logits")
+    _labelled_data(distil)
+    logits = _decoder(distil, _trunk(distil, rate=0.5))
+    distil.note("The stage `thin` needs --plugin ridge_loss.py.")
+    distil.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=loss, exclude={"stage": ["thin"]})
+    distil.add("thin_loss", "RidgeLoss", logits, "label", loss_param={"ignore_label": 255}, include={"stage": ["thin"]})
+
+    return {
+        "deploy.prototxt": deploy,
+        "train.prototxt": train,
+        "solver.prototxt": _solver("train.prototxt", 2e-3, 8000, cuda_graph=True),
+        "distil.prototxt": distil,
+        "distil_solver.prototxt": _solver("distil.prototxt", 1.5e-3, 7000, snapshot=1000),
+    }

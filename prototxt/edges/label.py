@@ -1,0 +1,102 @@
+"""`python -m caffe_compat.prototxt.edges.label BSDS500 FOLDER PHOTOS...` writes what `edges` learns from.
+
+FOLDER gets pictures, the maps that `edges-large` makes of them, and their list. Running it again goes on where it
+stopped. Any folders of photos will do.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import typer
+from scipy.ndimage import distance_transform_edt
+from scipy.special import expit
+
+from caffe_compat.data.layouts import read_scenes
+from caffe_compat.data.scene_lists import LIST_NAME
+from caffe_compat.data.scenes import Scene
+from caffe_compat.data.truth import read_annotated
+from caffe_compat.evaluation.truth import truth_from_mask
+from caffe_compat.files import visible_files, write_text
+from caffe_compat.inference.engine import open_engine
+from caffe_compat.inference.network import calibration
+from caffe_compat.media import Array
+from caffe_compat.media.images import IMAGE_SUFFIXES, read_image, resize, write_image
+from caffe_compat.models import ModelSource
+from caffe_compat.prototxt.blocks import IMAGENET_INPUT
+from caffe_compat.prototxt.edges.drawings import drawing, framed, page
+
+logger = logging.getLogger(__name__)
+
+# The teacher knows pictures of about BSDS500's size.
+PIXELS = 321 * 481
+DRAWINGS, PAGES = 100, 60
+# The deviation of the Gaussian that spreads a known line, as in the teacher's own training.
+SPREAD = 1.2
+
+# Gives a picture, the lines that are known for it if any, and the teacher's share in its map.
+Example = Callable[[np.random.Generator], tuple[Array, Array | None, float]]
+
+
+def _photo(path: Path, zoom: float, rng: np.random.Generator) -> tuple[Array, None, float]:
+    """The whole, or an enlarged part. One in twenty has a blank border."""
+    photo = read_image(path)
+    size = np.array(photo.shape[:2])
+    part = (size / zoom).astype(int)
+    top, left = ((size - part) * rng.uniform(0.2, 0.8, 2)).astype(int)
+    wanted = np.clip(part * (PIXELS * rng.uniform(0.6, 1.1) / part.prod()) ** 0.5, 64, 640).astype(int)
+    picture = resize(photo[top : top + part[0], left : left + part[1]], *wanted)
+    return framed(picture, rng) if rng.random() < 0.05 else picture, None, 1
+
+
+def _drawn(blank: bool, rng: np.random.Generator) -> tuple[Array, Array, float]:
+    picture, regions = drawing(rng, blank)
+    return picture, truth_from_mask(regions).annotators, 0
+
+
+def _annotated(scene: Scene, rng: np.random.Generator) -> tuple[Array, Array, float]:
+    return read_image(scene.image), read_annotated(scene.objects).annotators, 0.5
+
+
+def examples(bsds: Path, split: str, folders: list[Path]) -> Iterator[tuple[str, Example]]:
+    for number in range(DRAWINGS):
+        yield f"drawing{number}", partial(_drawn, number % 2 == 0)
+    for number in range(PAGES):
+        yield f"page{number}", lambda rng: (page(rng), None, 1)
+    for scene in read_scenes(bsds, split):
+        yield f"bsds{scene.name}", partial(_annotated, scene)
+    photos = [path for folder in folders for path in visible_files(folder, IMAGE_SUFFIXES, recursive=True)]
+    for number, path in enumerate(photos):
+        yield f"photo{number}", partial(_photo, path, 1)
+    for number, path in list(enumerate(photos))[::4]:
+        yield f"part{number}", partial(_photo, path, 1.5 + number % 3 / 2)
+
+
+def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train+val") -> None:
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    source = ModelSource.find("edges-large")
+    teacher, names = open_engine(source, ["logits"], None, "fast", calibration(source)), []
+    for number, (name, example) in enumerate(examples(bsds, split, photos)):
+        names.append(f"{name}.png\n")
+        if (path := folder / "maps" / f"{name}.png").exists():
+            continue
+        picture, lines, share = example(np.random.default_rng(number))
+        soft = np.zeros(picture.shape[:2])
+        if share:
+            blob = ((picture - np.array(IMAGENET_INPUT["mean"])) * IMAGENET_INPUT["scale"]).transpose(2, 0, 1)
+            soft += share * expit(teacher({"data": blob[None]})["logits"][0, 0])
+        if lines is not None and lines.any():
+            soft += (1 - share) * np.mean(
+                [np.exp(-np.square(distance_transform_edt(~each) / SPREAD) / 2) for each in lines], 0
+            )
+        write_image(folder / f"{name}.png", picture)
+        write_image(path, np.rint(soft * 255).astype(np.uint8))
+        if number % 200 == 0:
+            logger.info("%d pictures are labelled", number)
+    write_text(folder / LIST_NAME, "image\n" + "".join(names))
+
+
+if __name__ == "__main__":
+    typer.run(main)
