@@ -121,10 +121,11 @@ def main(bsds: Path, work: Path, split: str = "train+val", views: int = 8, itera
     for step in net.steps:
         step.layer.tune_for_cpu_training()
     blobs = [blob for blob in net.parameters() if blob.requires_grad]
-    groups = [[blob for blob in blobs if (blob.ndim > 1) == decays] for decays in (True, False)]
-    optimizer = torch.optim.AdamW(
-        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], RATE, (0.9, 0.99), weight_decay=DECAY
-    )
+    groups: list[dict[str, Any]] = [
+        {"params": [blob for blob in blobs if (blob.ndim > 1) == decays], "weight_decay": DECAY * decays}
+        for decays in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, RATE, (0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: min((done + 1) / (0.04 * iterations), (1 + math.cos(math.pi * done / iterations)) / 2)
     )
@@ -154,7 +155,8 @@ def main(bsds: Path, work: Path, split: str = "train+val", views: int = 8, itera
             average.update_parameters(net)
         if iteration % 200 == 0:
             logger.info("Iteration %d, loss %.4f", iteration, loss.item())
-    write_weights(work / "edges-large.caffemodel", weights_of(average.module), "edges-large")
+    net.load_state_dict(average.module.state_dict())
+    write_weights(work / "edges-large.caffemodel", weights_of(net), "edges-large")
 
 
 if __name__ == "__main__":

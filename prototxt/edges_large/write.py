@@ -27,9 +27,9 @@ FROZEN: dict[str, Any] = {"param": [{"lr_mult": 0}] * 2}
 
 
 def _bilinear(net: Draft, name: str, bottom: str, channels: int, kernel: int, **settings: Any) -> str:
-    fixed = {"weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}], "bias_term": False, "group": channels}
+    settings |= {"weight_filler": {"type": "bilinear"}, "param": [{"lr_mult": 0}], "bias_term": False}
     return net.add(
-        name, "Deconvolution", bottom, num_output=channels, kernel_size=kernel, stride=2, **fixed, **settings
+        name, "Deconvolution", bottom, num_output=channels, kernel_size=kernel, stride=2, group=channels, **settings
     )
 
 
@@ -95,7 +95,10 @@ def _head(net: Draft, features: Sequence[str]) -> str:
         blob = net.add(f"{name}_sum", "Eltwise", *terms) if blob else terms[0]
         blob = conv_bn_relu(net, name, relu(net, blob), WIDTHS[level - 1] if level else 24)
     net.note("Full size")
-    start = {"weight_filler": {"type": "gaussian", "std": 0.01}, "bias_filler": {"type": "constant", "value": -3}}
+    start: dict[str, Any] = {
+        "weight_filler": {"type": "gaussian", "std": 0.01},
+        "bias_filler": {"type": "constant", "value": -3},
+    }
     whole = net.add("logits_whole", "Deconvolution", blob, num_output=1, kernel_size=5, stride=2, **start)
     return net.add("logits", "Crop", whole, "data", offset=[2])
 
