@@ -72,6 +72,6 @@ def page(rng: np.random.Generator) -> Array:
 
 def framed(picture: Array, rng: np.random.Generator) -> Array:
     """With a blank border, as a letterboxed frame or a product shot has."""
-    return cv2.copyMakeBorder(
-        picture, *rng.integers(60, size=4).tolist(), cv2.BORDER_CONSTANT, value=_colours(rng, 1)[0].tolist()
-    )
+    top, bottom, left, right = rng.integers(60, size=4).tolist()
+    colour = _colours(rng, 1)[0].tolist()
+    return cv2.copyMakeBorder(picture, top, bottom, left, right, cv2.BORDER_CONSTANT, value=colour)
