@@ -28,6 +28,7 @@ def command(
         float | None, typer.Option("--threshold", help="0 to 1: cut a soft map here, or keep the lines that reach it.")
     ] = None,
     maps: frames.MapOptions,
+    gap: frames.Gap = 1,
     cues: frames.FlowOptions,
     network: frames.NetworkOptions,
     loading: options.ModelOptions,
@@ -43,7 +44,6 @@ def command(
     job = files.job(commands.DETECT_SUFFIXES, format)
     source = loading.source(model, weights)
     style = style or ("lines" if job.suffix == ".svg" else "soft")
-    detector = Detector(
-        source, style=style, nms=nms, threshold=threshold, **maps.keywords(), **network.keywords(), **vars(cues)
-    )
+    keywords = maps.keywords() | network.keywords() | vars(cues)
+    detector = Detector(source, style=style, nms=nms, threshold=threshold, gap=gap, **keywords)
     commands.detect(job, detector, overlay, invert)

@@ -19,6 +19,7 @@ Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT...", help="Pictures, folders, quoted globs or videos.", show_default=False)
 ]
 Fps = Annotated[float | None, typer.Option(help="The rate of a video made from pictures. Default: 25.")]
+Gap = Annotated[int, typer.Option(metavar="N", help="For slow motion: compare each frame with the one N frames on.")]
 Overlay = Annotated[bool, typer.Option("--overlay", help="Paint the result on the picture.")]
 
 

@@ -26,6 +26,7 @@ def command(
     classes: Annotated[
         Path | None, typer.Option("--classes", help="A line for each class: its name, and optionally #rrggbb.")
     ] = None,
+    gap: frames.Gap = 1,
     cues: frames.CueOptions,
     network: frames.NetworkOptions,
     loading: options.ModelOptions,
@@ -39,5 +40,5 @@ def command(
     from caffe_compat.inference.segmenter import Segmenter
 
     job = files.job(commands.MAP_SUFFIXES, format)
-    segmenter = Segmenter(loading.source(model, weights), classes=classes, **network.keywords(), **vars(cues))
+    segmenter = Segmenter(loading.source(model, weights), classes=classes, **network.keywords(), gap=gap, **vars(cues))
     commands.segment(job, segmenter, color, overlay, legend)

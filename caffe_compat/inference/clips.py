@@ -17,12 +17,13 @@ from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike, natural_key, visible_files
 from caffe_compat.media import Picture
 from caffe_compat.media.image_files import UNREADABLE_SUFFIXES
-from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
+from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image, resize
 from caffe_compat.media.video import VIDEO_SUFFIXES, Video
 
 logger = logging.getLogger(__name__)
 
 VIDEO_FRAME_NUMBER = re.compile(r"_\d{6,}$")
+_THUMBNAIL_SIZE = (64, 112)
 _READABLE = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 # Drawings, icons, depth maps and bare video streams are seldom meant as inputs, so they only get a warning.
 _PASSED_OVER = {
@@ -52,6 +53,7 @@ class Frame:
     time: Fraction | None = None
     duration: Fraction | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
+    _thumbnail: Picture | None = None
 
     @property
     def image(self) -> Picture:
@@ -59,6 +61,12 @@ class Frame:
             if isinstance(self.source, Path):
                 self.source = read_image(self.source)
             return self.source
+
+    @property
+    def thumbnail(self) -> Picture:
+        if self._thumbnail is None:
+            self._thumbnail = resize(self.image, *_THUMBNAIL_SIZE)
+        return self._thumbnail
 
     @property
     def pixels(self) -> int:

@@ -85,11 +85,9 @@ def flow(
 
     run(
         job,
-        FrameTask(
-            compute, write_image if colored or job.suffix == ".npy" else write_flow, neighbours=True, skips_last=True
-        ),
+        FrameTask(compute, write_image if colored or job.suffix == ".npy" else write_flow, reach=1, skips_last=True),
     )
 
 
 def _task(model: FrameModel, compute: Callable[[Shot], Result], write: Callable[[Path, Result], None]) -> FrameTask:
-    return FrameTask(compute, write, model.needs_motion, on_gpu=model.device != "cpu", also_reads=model.given_files)
+    return FrameTask(compute, write, model.reach, on_gpu=model.device != "cpu", also_reads=model.given_files)

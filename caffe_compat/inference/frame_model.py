@@ -15,6 +15,7 @@ from caffe_compat.inference.clips import Frame, find_clips
 from caffe_compat.inference.flow_estimators import METHODS, open_flow
 from caffe_compat.inference.frame_files import FlowFiles, MapFiles
 from caffe_compat.inference.network import MapMaker, Maps, Network, at_network_size, map_inputs
+from caffe_compat.inference.partners import MOST_SHOWINGS, partners
 from caffe_compat.inference.preprocessing import Preprocessing
 from caffe_compat.inference.shots import Shot, overlapped, readable, shots
 from caffe_compat.media import Array, Flow, Picture
@@ -27,6 +28,8 @@ from caffe_compat.models import ModelSource, built_in_models
 
 Result = TypeVar("Result")
 
+MAX_GAP = 30
+
 
 class FrameModel(ABC):
     """`model` is a built-in name, a prototxt or an ONNX file. One instance may be used from several threads, and
@@ -37,6 +40,8 @@ class FrameModel(ABC):
     `flow` replaces the model's own flow method: a name such as "dis-fine" or "raft", a flow network with its
     `flow_weights`, a folder of flow files, or a function of two frames. `boundaries` likewise replaces the model
     that makes a MOTION_BOUNDARY or THREE_EDGES input: another model, with `boundary_weights`, or a folder of maps.
+
+    In a clip, a model that finds motion compares each frame with the one `gap` frames on in the same scene.
     """
 
     def __init__(
@@ -54,7 +59,11 @@ class FrameModel(ABC):
         flow_weights: PathLike | None = None,
         boundaries: PathLike | None = None,
         boundary_weights: PathLike | None = None,
+        gap: int = 1,
     ) -> None:
+        if not 1 <= gap <= MAX_GAP:
+            raise CaffeCompatError(f"the gap is from 1 to {MAX_GAP} frames, not {gap}")
+        self.gap = gap
         source = ModelSource.of(model, weights, dialect)
         self.network = Network(source, device, precision, blob, preprocessing, resolution)
         self._needs: set[str] = {need for need in self.network.needs if need != "maps"}
@@ -64,6 +73,8 @@ class FrameModel(ABC):
         self._estimate: FlowEstimator | None = None
         self._open_boundaries(boundaries, boundary_weights, device, precision)
         self._open_flow(flow, flow_weights, device, precision)
+        if gap > 1 and self.reach <= 1:
+            raise CaffeCompatError("a gap is for a model that finds motion, from frames and not from files of flow")
 
     @property
     def device(self) -> str:
@@ -73,6 +84,13 @@ class FrameModel(ABC):
     def needs_motion(self) -> bool:
         """Whether a frame's neighbours matter."""
         return bool(self._needs)
+
+    @property
+    def reach(self) -> int:
+        """How many frames it looks at on either side. Files of flow or maps belong to the direct neighbours."""
+        if not self.needs_motion:
+            return 0
+        return 1 if self.given_files else self.gap + MOST_SHOWINGS - 1
 
     @property
     def given_files(self) -> list[Path]:
@@ -94,11 +112,11 @@ class FrameModel(ABC):
         """One result for each frame of a video, a folder, a glob or any iterable of pictures, with flat memory."""
         run: Iterable[Shot]
         if isinstance(frames, str | os.PathLike):
-            run = (shot for clip in find_clips([frames]) for shot in shots(clip.frames(), clip, self.needs_motion))
+            run = (shot for clip in find_clips([frames]) for shot in shots(clip.frames(), clip, self.reach))
         else:
             # Copies, because we read ahead and a camera may fill one buffer again and again.
             own = (_frame(each.copy() if isinstance(each, np.ndarray) else each) for each in frames)
-            run = shots(own, None, self.needs_motion)
+            run = shots(own, None, self.reach)
         return overlapped(self.process, run, self.device != "cpu")
 
     def process(self, shot: Shot) -> Array:
@@ -110,10 +128,12 @@ class FrameModel(ABC):
 
     def _on_shot(self, compute: Callable[[FramePair, Maps], Result], shot: Shot) -> Result:
         shot.frame.image  # noqa: B018 (its own errors name it already)
-        following = readable(shot.next)
+        chooses = self.reach > 1 and not shot.keeps_neighbours
+        before, after = partners(shot, self.gap) if chooses else (shot.previous, shot.next)
+        following = readable(after)
         looks_back = following is None or self._needs & {"previous_image", "backward_flow"}
         with located(shot.frame.origin):
-            return compute(*self._inputs(shot, following, readable(shot.previous) if looks_back else None))
+            return compute(*self._inputs(shot, following, readable(before) if looks_back else None))
 
     def _inputs_of_images(
         self,
@@ -125,15 +145,11 @@ class FrameModel(ABC):
         if flow is not None and "flow" not in self._needs:
             raise CaffeCompatError(f"{self.network.origin} takes no flow")
         given = (previous_frame, next_frame) if self.needs_motion else (None, None)
-        previous, following = (None if each is None else _frame(each) for each in given)
+        earlier, later = (() if each is None else (_frame(each),) for each in given)
         if isinstance(flow, str | os.PathLike):
             flow = read_flow(flow)
-        return self._inputs(
-            Shot(_frame(image), previous, following),
-            following.image if following else None,
-            previous.image if previous else None,
-            flow,
-        )
+        shot = Shot(_frame(image), earlier, later)
+        return self._inputs(shot, later[0].image if later else None, earlier[0].image if earlier else None, flow)
 
     def _inputs(
         self, shot: Shot, following: Picture | None, previous: Picture | None, flow: Flow | None = None

@@ -61,7 +61,7 @@ def _visit(clips: Sequence[InputClip], work: Callable[[Shot], object], on_gpu: b
 
     def visit(clip: InputClip) -> None:
         each = work if clip.is_video else partial(attempt, work)
-        for _ in overlapped(each, shots(clip.frames(), clip, neighbours=False), on_gpu):
+        for _ in overlapped(each, shots(clip.frames(), clip), on_gpu):
             bar.advance()
 
     with (bar := FrameProgress(clips, wanted=not is_only_input or clips[0].is_video)):

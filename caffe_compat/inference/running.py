@@ -27,7 +27,7 @@ class FrameTask:
 
     compute: Callable[[Shot], Any]  # whatever `write` takes; for a video, a picture
     write: Callable[[Path, Any], None]
-    neighbours: bool = False  # whether shots need them
+    reach: int = 0  # how many frames a shot needs on either side
     skips_last: bool = False  # whether the last frame of a clip has no result
     on_gpu: bool = False
     also_reads: Sequence[Path] = ()
@@ -38,7 +38,7 @@ def run(job: Job, task: FrameTask) -> None:
 
     Under torchrun, each process takes its share of the outputs.
     """
-    job.check(task.neighbours, task.also_reads)
+    job.check(task.reach > 0, task.also_reads)
     runner = _JobRunner(job, task)
     runner.work()
     runner.report()
@@ -82,7 +82,7 @@ class _JobRunner:
 
     def _shots(self, clip: InputClip) -> Iterator[Shot]:
         skips_last = self.task.skips_last or (self.job.is_one_file and not self.job.is_video)
-        for shot in shots(clip.frames(), clip, self.task.neighbours):
+        for shot in shots(clip.frames(), clip, self.task.reach):
             if not (skips_last and shot.previous and not shot.next):
                 yield shot
 

@@ -133,15 +133,17 @@ def _gives_labels(detector: Detector) -> bool:
 def _predict(model: FrameModel, scene: Scene) -> Array:
     """Frames carry the scene's name, by which folders of flow or maps are laid out."""
 
-    def neighbour(path: Path | None) -> Frame | None:
+    def neighbour(path: Path | None) -> tuple[Frame, ...]:
         if path is None or not model.needs_motion:
-            return None
+            return ()
         frame = Frame(str(PurePosixPath(scene.name).with_name(path.stem)), str(path), path)
         frame.image  # noqa: B018 (`process` would take a damaged neighbour for a missing one, and change the score)
-        return frame
+        return (frame,)
 
     frame = Frame(scene.name, str(scene.image), scene.image)
-    return model.process(Shot(frame, neighbour(scene.previous_image), neighbour(scene.next_image)))
+    return model.process(
+        Shot(frame, neighbour(scene.previous_image), neighbour(scene.next_image), keeps_neighbours=True)
+    )
 
 
 def _having(scenes: Sequence[Scene], has: Callable[[Scene], object], what: str, data: PathLike) -> list[Scene]:

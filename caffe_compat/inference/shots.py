@@ -1,6 +1,8 @@
 """Iterating over a clip's frames with their neighbours, and processing several frames at once."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 from typing import NamedTuple, TypeVar
 
 from caffe_compat.backends.devices import thread_count
@@ -19,26 +21,45 @@ class Shot(NamedTuple):
     """A frame in its place in a clip."""
 
     frame: Frame
-    previous: Frame | None = None
-    next: Frame | None = None
+    # The frames before and after it, the nearest first.
+    earlier: tuple[Frame, ...] = ()
+    later: tuple[Frame, ...] = ()
     index_in_clip: int = 0
     clip: InputClip | None = None
+    # A data set's truth holds for the neighbours that it names, whatever they show.
+    keeps_neighbours: bool = False
+
+    @property
+    def previous(self) -> Frame | None:
+        return self.earlier[0] if self.earlier else None
+
+    @property
+    def next(self) -> Frame | None:
+        return self.later[0] if self.later else None
 
     def at(self, step: int) -> Frame:
         """The previous frame for -1 and the next for 1, where there is one; else the shot's own."""
         return (self.frame, self.next, self.previous)[step] or self.frame
 
 
-def shots(frames: Iterable[Frame], clip: InputClip | None = None, neighbours: bool = True) -> Iterator[Shot]:
-    if not neighbours:
-        yield from (Shot(frame, None, None, index, clip) for index, frame in enumerate(frames))
-        return
-    frames = iter(frames)
-    previous, frame, index = None, next(frames, None), 0
-    while frame is not None:
-        following = next(frames, None)
-        yield Shot(frame, previous, following, index, clip)
-        previous, frame, index = frame, following, index + 1
+def shots(frames: Iterable[Frame], clip: InputClip | None = None, reach: int = 0) -> Iterator[Shot]:
+    """Each frame with up to `reach` others on either side. A damaged video gives its frames before its error."""
+    earlier, waiting, numbers = deque[Frame](maxlen=reach), deque[Frame](), count()
+
+    def all_but(kept: int) -> Iterator[Shot]:
+        while len(waiting) > kept:
+            frame = waiting.popleft()
+            yield Shot(frame, tuple(earlier), tuple(waiting), next(numbers), clip)
+            earlier.appendleft(frame)
+
+    try:
+        for frame in frames:
+            waiting.append(frame)
+            yield from all_but(reach)
+    except CaffeCompatError:
+        yield from all_but(1)
+        raise
+    yield from all_but(0)
 
 
 def readable(frame: Frame | None) -> Picture | None:
