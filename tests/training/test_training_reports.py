@@ -73,7 +73,7 @@ def test_test_nets_use_the_trained_weights_of_torch_modules(project, monkeypatch
         def __init__(self):
             super().__init__(6, 6, 1)
 
-    monkeypatch.setitem(LAYER_TYPES, "Mix", None)
+    monkeypatch.setitem(LAYER_TYPES, "Mix", LAYER_TYPES["ReLU"])  # so that it is removed afterwards
     register_layer("Mix", replace=True)(Mix)
     mix = 'layer { name: "mix" type: "Mix" bottom: "first" top: "first" }'
     solver = Solver(project("test_iter=1", "test_interval=100", middle=[mix]))
