@@ -1,4 +1,4 @@
-"""`python -m caffe_compat.prototxt.edges.label BSDS500 FOLDER PHOTOS...` writes what `edges` learns from.
+"""`python -m caffe_compat.prototxt.edges.label BSDS500 FOLDER PHOTOS...` writes what distil.sh trains on.
 
 FOLDER gets pictures, the maps that `edges-large` makes of them, and their list. Running it again goes on where it
 stopped. Any folders of photos will do.

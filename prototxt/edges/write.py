@@ -166,5 +166,5 @@ def files() -> dict[str, object]:
         "train.prototxt": train,
         "solver.prototxt": _solver("train.prototxt", 2e-3, 8000, cuda_graph=True),
         "distil.prototxt": distil,
-        "distil_solver.prototxt": _solver("distil.prototxt", 1.5e-3, 7000, snapshot=1000),
+        "distil_solver.prototxt": _solver("distil.prototxt", 1.5e-3, 24000, snapshot=1000),
     }
