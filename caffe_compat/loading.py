@@ -46,13 +46,15 @@ def load(
     return build_net(source, phase, input_shapes, deploy=False)[0]
 
 
-def read_source(source: ModelSource, download: bool = True) -> tuple[Definition, Weights | None]:
-    """The prototxt and the weights, with the plugins loaded."""
+def read_source(
+    source: ModelSource, download: bool = True, weights: Weights | None = None
+) -> tuple[Definition, Weights | None]:
+    """The prototxt and its weights, or else the given ones, with the plugins loaded."""
     if source.is_onnx:
         raise CaffeCompatError(f"{source.path}: an ONNX file can only be run; this needs the prototxt")
     read_prototxt(source.path)  # swapped arguments are best explained from this side
-    path = source.weights_file(download)
-    weights = None if path is None else read_weights(path)
+    if weights is None and (path := source.weights_file(download)):
+        weights = read_weights(path)
     load_plugins(source.plugins)
     definition = read_definition(source.path, source.dialect, weights.types.values() if weights else ())
     if weights and source.built_in and not source.partial:

@@ -31,7 +31,10 @@ def built_in_files(ending: str) -> dict[str, Path]:
 
 def built_in_models() -> dict[str, Path]:
     """The name of a folder's own model has hyphens for the folder's underscores."""
-    return {name if "/" in name else name.replace("_", "-"): path for name, path in built_in_files("deploy").items()}
+    models = {name if "/" in name else name.replace("_", "-"): path for name, path in built_in_files("deploy").items()}
+    # Each of the thesis's files serves for training too, so none is called deploy.
+    staged = (path for path in sorted(PROTOTXT.glob("two_stream/*.prototxt")) if not path.stem.endswith("solver"))
+    return models | {f"two_stream/{path.stem}": path for path in staged}
 
 
 def find_file(name: PathLike, known: Mapping[str, Path], what: str) -> Path:

@@ -1,10 +1,11 @@
 """What `check` says of a network: each layer's shapes and cost, the dialect, the preprocessing and the weights' fit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from caffe_compat.converters.weights.adapting import model_info, weighted_steps
 from caffe_compat.converters.weights.fitting import Fit, apply_weights, misfit
+from caffe_compat.converters.weights.stored import Weights, merged
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.loading import read_source, shaped_net
 from caffe_compat.models import ModelSource
@@ -25,9 +26,14 @@ class Summary:
     misfit: CaffeCompatError | None = None
 
 
-def summarise(source: ModelSource, phase: str | None = "test", shapes: Iterable[str] = ()) -> Summary:
-    """Nothing is computed, and nothing is downloaded."""
-    definition, weights = read_source(source, download=False)
+def summarise(
+    source: ModelSource, phase: str | None = "test", shapes: Iterable[str] = (), start: Sequence[Weights] = ()
+) -> Summary:
+    """Nothing is computed, and nothing is downloaded.
+
+    `start` replaces the source's weights. As for training, those files may leave layers out.
+    """
+    definition, weights = read_source(source, download=False, weights=merged(start) if start else None)
     net, no_weights = shaped_net(definition, source, phase, shapes, weights)[0], "none given"
     info = definition.proto.model_info
     lacks_trunk = source.built_in and info.download.trunk and not source.trunk_file(info, download=False)
@@ -46,7 +52,9 @@ def summarise(source: ModelSource, phase: str | None = "test", shapes: Iterable[
     ]
     if net.left_out:
         facts.append(("left out", listing(f"{spec.name} ({spec.type})" for spec in net.left_out)))
-    return Summary(rows, facts, misfit(net, weights, fit) if weights and fit and not source.partial else None)
+    if not (weights and fit) or source.partial or (start and fit.loaded and not fit.mismatched):
+        return Summary(rows, facts)
+    return Summary(rows, facts, misfit(net, weights, fit))
 
 
 def summarise_exported(signature: Signature) -> Summary:

@@ -1,5 +1,10 @@
 """`caffe-compat check`."""
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from caffe_compat.cli import options
 from caffe_compat.terminal import plain, print_table
 
@@ -7,7 +12,10 @@ from caffe_compat.terminal import plain, print_table
 def command(
     *,
     model: options.Model = "edges",
-    weights: options.Weights = None,
+    weights: Annotated[
+        list[str] | None,
+        typer.Option("--weights", "-weights", help="A weight file; or, as for train, several or PREFIX=FILE."),
+    ] = None,
     shapes: options.Shapes = None,
     phase: options.Phase = "test",
     loading: options.FitOptions,
@@ -18,12 +26,16 @@ def command(
     """
     from caffe_compat.inference.engine import open_engine
     from caffe_compat.summary import COLUMNS, summarise, summarise_exported
+    from caffe_compat.training.start import read_start
 
-    source = loading.source(model, weights)
-    if source.is_onnx and not shapes and phase == "test":
+    entries = weights or []
+    is_one_file = len(entries) == 1 and (Path(entries[0]).is_file() or not {"=", ","} & set(entries[0]))
+    source = loading.source(model, Path(entries[0]) if is_one_file else None)
+    start = [] if is_one_file else read_start(entries, source.path)
+    if source.is_onnx and not (shapes or start) and phase == "test":
         summary = summarise_exported(open_engine(source, device="cpu").signature)
     else:
-        summary = summarise(source, phase, shapes or ())
+        summary = summarise(source, phase, shapes or (), start)
     if summary.rows:
         print_table(COLUMNS, summary.rows, right=("parameters", "operations"))
         print()

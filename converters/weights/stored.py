@@ -1,7 +1,7 @@
 """Weights outside a network: what every file format is read into and written from."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -33,6 +33,16 @@ class Weights:
         blobs = {prefix + key: blobs for key, blobs in self.blobs.items()}
         types = {prefix + name: kind for name, kind in self.types.items()}
         return Weights(blobs, self.origin, types, self.imagenet_layer and prefix + self.imagenet_layer)
+
+
+def merged(files: Sequence[Weights]) -> Weights:
+    """The layers of all files, later files over earlier ones."""
+    whole = Weights({}, " and ".join(weights.origin for weights in files))
+    for weights in files:
+        whole.blobs |= weights.blobs
+        whole.types |= weights.types
+        whole.imagenet_layer = weights.imagenet_layer or whole.imagenet_layer
+    return whole
 
 
 def layer_keys(names: Iterable[str]) -> list[str]:

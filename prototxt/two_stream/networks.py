@@ -174,11 +174,7 @@ def _fused(net: Draft, frame: str, flow: str, prefix: str, build: Build) -> tupl
     net.note("Selection fusion: the decoder masks each stream's logits, and the larger product wins.")
     rule: dict[str, Any] = {"include": {"stage": ["selection"]}}
     masks = _score(net, f"{prefix}selection", last, 2, bias_filler={"value": 1}, **rule, **build.rates(0.01))
-    kinds = [f"{prefix}static", f"{prefix}dynamic"]
-    net.add(f"{prefix}masks", "Slice", masks, top=[f"{kind}_mask" for kind in kinds], **rule)
-    for kind, own in zip(kinds, (static, moving), strict=True):
-        net.add(f"{kind}_masked", "Eltwise", f"{kind}_mask", own, operation="PROD", **rule)
-    net.add(f"{prefix}select", "Eltwise", *(f"{kind}_masked" for kind in kinds), top=logits, operation="MAX", **rule)
+    net.add(f"{prefix}select", "MaxSelection", masks, static, moving, top=logits, **rule)
     net.note("Residual fusion: the decoder corrects the logits of the stream whose task this is.")
     for task, own, stages in (
         ("motion", moving, {"not_stage": [*_NOT_RESIDUAL, "objects"]}),

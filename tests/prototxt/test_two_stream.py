@@ -11,7 +11,7 @@ from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
 from caffe_compat.models import PROTOTXT
 from caffe_compat.net import Net
-from caffe_compat.prototxt.two_stream.networks import Build, fusion
+from caffe_compat.prototxt.two_stream.networks import Build, fusion, stream
 from caffe_compat.schema.definition import read_definition
 from caffe_compat.training import nets
 from caffe_compat.training.curriculum import stages_of
@@ -151,3 +151,21 @@ def test_one_command_makes_the_tables_and_resumes(tmp_path, scenes):
     rows = [line.split(" | ") for line in first.stdout.splitlines() if line.startswith("| RF Flow + RGB |")]
     assert [row[-1] for row in rows] == ["0.744 |", "0.731 |"]
     assert all(0 < float(row[1]) <= 1 for row in rows)
+
+
+def test_the_networks_have_names(cli):
+    assert "MaxSelection" in cli("check", "--model", "two_stream/fusion_flow", "--stage", "selection").out
+
+
+def test_check_takes_the_streams_as_train_does(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, width in (("narrow", 0.0625), ("wider", 0.125)):
+        build = Build(width, like_hed=False)
+        (tmp_path / f"{name}.prototxt").write_text(str(fusion("flow", build)))
+    (tmp_path / "stream.prototxt").write_text(str(stream("flow", Build(0.0625, like_hed=False))))
+    assert cli("export", "--model", "stream.prototxt", "--random-weights", "-o", "flow.caffemodel").status == 0
+    done = cli("check", "--model", "narrow.prototxt", "-weights", "flow_=flow.caffemodel")
+    notes = {line.split()[0]: "no weights" in line for line in done.out.splitlines() if " Convolution " in line}
+    assert (done.status, notes["flow_conv1_1"], notes["conv1_1"]) == (0, False, True)
+    assert "does not fit" in cli("check", "--model", "wider.prototxt", "-weights", "flow_=flow.caffemodel").err
+    assert cli("check", "--model", "narrow.prototxt", "-weights", "odd_=flow.caffemodel").status == 1
