@@ -157,7 +157,7 @@ def visible_files(folder: PathLike, suffixes: Iterable[str], recursive: bool = F
     folder, suffixes = Path(folder), frozenset(suffixes)
     with explained("list", folder):
         entries = sorted((entry for entry in folder.iterdir() if not entry.name.startswith(".")), key=natural_key)
-    found = [entry for entry in entries if entry.suffix.lower() in suffixes and not entry.is_dir()]
+    found = [entry for entry in entries if entry.suffix.lower() in suffixes and not (entry.is_dir() or entry.is_fifo())]
     for entry in entries if recursive else ():
         if entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):  # a link upwards never ends
             found += visible_files(entry, suffixes, recursive)

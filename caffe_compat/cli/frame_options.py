@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,7 +17,12 @@ if TYPE_CHECKING:
     from caffe_compat.inference.preprocessing import Preprocessing
 
 Inputs = Annotated[
-    list[str], typer.Argument(metavar="INPUT...", help="Pictures, folders, quoted globs or videos.", show_default=False)
+    list[str],
+    typer.Argument(
+        metavar="INPUT...",
+        help="Pictures, folders, quoted globs, videos, pipes (- for stdin) or camera:0.",
+        show_default=False,
+    ),
 ]
 Fps = Annotated[float | None, typer.Option(help="The rate of a video made from pictures. Default: 25.")]
 Gap = Annotated[int, typer.Option(metavar="N", help="For slow motion: compare each frame with the one N frames on.")]
@@ -36,11 +42,20 @@ class JobOptions:
     fps: Fps = None
     resume: Annotated[bool, typer.Option("--resume", help="Skip outputs that are already there.")] = False
     overwrite: options.Overwrite = False
+    start: Annotated[str | None, typer.Option(metavar="TIME", help="Begin a video here: seconds, or as 1:30.5.")] = None
+    end: Annotated[str | None, typer.Option(metavar="TIME", help="Stop a video here.")] = None
+    side_by_side: Annotated[bool, typer.Option("--side-by-side", help="Show each result beside its frame.")] = False
+    mute: Annotated[bool, typer.Option("--mute", help="Leave out a video's sound.")] = False
 
     def job(self, suffixes: Sequence[str], format: str | None) -> "Job":
         from caffe_compat.inference.jobs import Job
+        from caffe_compat.media.video import Span
 
-        return Job(suffixes=suffixes, format=format, **vars(self))
+        span = Span(_seconds("--start", self.start) or Fraction(0), _seconds("--end", self.end))
+        if span.end is not None and span.end <= span.start:
+            raise CaffeCompatError("--end must be later than the start")
+        plain = {name: value for name, value in vars(self).items() if name not in Span._fields}
+        return Job(suffixes=suffixes, format=format, span=span, **plain)
 
 
 @dataclass
@@ -121,6 +136,14 @@ class MapOptions:
         """For a `Detector`: only those that were given."""
         values = vars(self) | {"scales": numbers("--scales", ",".join(self.scales) if self.scales else None)}
         return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+def _seconds(option: str, text: str | None) -> Fraction | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"([0-9]{1,9}:){0,2}([0-9]{1,9}\.?|[0-9]{0,9}\.[0-9]{1,9})", text.strip()):
+        raise CaffeCompatError(f"{option} takes seconds, or a time such as 1:30 or 1:02:30.5, not {text!r}")
+    return sum((Fraction(part) * 60**place for place, part in enumerate(reversed(text.split(":")))), Fraction(0))
 
 
 def numbers(option: str, text: str | None) -> tuple[float, ...] | None:

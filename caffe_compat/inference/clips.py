@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby, takewhile
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike, natural_key, visible_files
 from caffe_compat.media import Picture
 from caffe_compat.media.image_files import UNREADABLE_SUFFIXES
-from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image, resize
-from caffe_compat.media.video import VIDEO_SUFFIXES, Video
+from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, is_animated_gif, read_image, resize
+from caffe_compat.media.live import is_live, live_name
+from caffe_compat.media.video import VIDEO_SUFFIXES, WHOLE, Span, Video
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Frame:
     source: Path | Picture
     time: Fraction | None = None
     duration: Fraction | None = None
+    number: int = 0  # in its clip
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _thumbnail: Picture | None = None
 
@@ -86,46 +88,74 @@ class InputClip:
     files: list[Path]
     names: list[str]
     alone: bool = True  # the command's only clip
+    is_video: bool = False
+    span: Span = WHOLE
 
     @property
-    def is_video(self) -> bool:
-        return _is_video(self.files[0])
+    def is_live(self) -> bool:
+        return self.is_video and is_live(self.files[0])
+
+    @cached_property
+    def video(self) -> Video:
+        return Video(self.files[0], self.span)
 
     def frames(self) -> Iterator[Frame]:
         if not self.is_video:
-            return (Frame(self.frame_name(index), str(path), path) for index, path in enumerate(self.files))
-        return (
-            Frame(self.frame_name(index), f"{self.files[0]}, frame {index}", *frame)
-            for index, frame in enumerate(Video(self.files[0]))
-        )
+            yield from (
+                Frame(self.names[index], str(path), path, number=index) for index, path in enumerate(self.files)
+            )
+            return
+        for index, frame in enumerate(self.video):
+            number = self.video.skipped + index
+            yield Frame(self.frame_name(number), f"{self.files[0]}, frame {number}", *frame, number)
 
     def frame_name(self, index: int) -> str:
         return f"{self.names[0]}_{index:06d}" if self.is_video else self.names[index]
 
     def count(self) -> int | None:
         """The number of frames, if the header of a video tells."""
+        if self.is_live:
+            return None
         try:
-            return Video(self.files[0]).length if self.is_video else len(self.files)
+            return self.video.length if self.is_video else len(self.files)
         except CaffeCompatError:
             return None
 
 
-def find_clips(inputs: Sequence[PathLike], output: Path | None = None) -> list[InputClip]:
-    """Files, folders (with their subfolders) and glob patterns as clips. Nothing found under `output` is an input."""
+def find_clips(
+    inputs: Sequence[PathLike], output: Path | None = None, span: Span = WHOLE, animations: bool = True
+) -> list[InputClip]:
+    """Files, folders (with their subfolders), glob patterns, pipes and cameras as clips.
+
+    Nothing found under `output` is an input. With `animations`, an animated GIF that is named is a video.
+    """
     if "" in inputs:  # as from an unset variable; Path would take it for the working folder
         raise CaffeCompatError("an input's name is empty")
+    paths = list(map(Path, inputs))
+    moving = {path for path in paths if is_live(path) or (animations and _is_animation(path))}
+
+    def is_video(path: Path) -> bool:
+        return path in moving or _is_video(path)
+
     runs: list[list[tuple[Path, Path]]] = []  # each file, with the folder that its name is relative to
-    for is_file, arguments in groupby(map(Path, inputs), key=lambda path: path.exists() and not path.is_dir()):
+    for is_file, arguments in groupby(paths, key=lambda path: path in moving or (path.exists() and not path.is_dir())):
         if is_file:
-            runs += _runs([(path, path.parent) for path in _in_frame_order(list(arguments))])
+            runs += _runs([(path, path.parent) for path in _in_frame_order(list(arguments))], is_video)
         else:
-            runs += [run for argument in arguments for run in _runs(_found(argument, output))]
+            runs += [run for argument in arguments for run in _runs(_found(argument, output), is_video)]
     if len(runs) > 1:  # a file that two arguments cover is done once, but one picture may be both frames of a pair
         first_run = {_absolute(path): index for index, run in reversed(list(enumerate(runs))) for path, _ in run}
         runs = [[each for each in run if first_run[_absolute(each[0])] == index] for index, run in enumerate(runs)]
-    names = iter(_distinct_names([each for run in runs for each in run]))
+    files = [each for run in runs for each in run]
+    named = [
+        (Path(live_name(path)), Path()) if path in moving and is_live(path) else (path, root) for path, root in files
+    ]
+    names = iter(_distinct_names(named, [is_video(path) for path, _ in files]))
     runs = [run for run in runs if run]
-    return [InputClip([path for path, _ in run], [next(names) for _ in run], alone=len(runs) == 1) for run in runs]
+    return [
+        InputClip([path for path, _ in run], [next(names) for _ in run], len(runs) == 1, is_video(run[0][0]), span)
+        for run in runs
+    ]
 
 
 def _absolute(path: Path) -> Path:
@@ -134,6 +164,10 @@ def _absolute(path: Path) -> Path:
 
 def _is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def _is_animation(path: Path) -> bool:
+    return path.suffix.lower() == ".gif" and path.is_file() and is_animated_gif(path)
 
 
 def _in_frame_order(files: list[Path]) -> list[Path]:
@@ -181,15 +215,15 @@ def _without_side_files(files: list[Path]) -> list[Path]:
     return [path for path in files if path not in left_out]
 
 
-def _runs(files: list[tuple[Path, Path]]) -> list[list[tuple[Path, Path]]]:
+def _runs(files: list[tuple[Path, Path]], is_video: Callable[[Path], bool]) -> list[list[tuple[Path, Path]]]:
     """A video is a run, and so are the pictures of one folder. Two pictures named on their own are a pair."""
-    if len(files) == 2 and all(path.parent == root and not _is_video(path) for path, root in files):
+    if len(files) == 2 and all(path.parent == root and not is_video(path) for path, root in files):
         return [files]
-    runs = groupby(files, key=lambda each: each[0] if _is_video(each[0]) else each[0].parent)
-    return [[next(run)] if _is_video(key) and key.is_file() else list(run) for key, run in runs]
+    runs = groupby(files, key=lambda each: each[0] if is_video(each[0]) else each[0].parent)
+    return [[next(run)] if is_video(key) and not key.is_dir() else list(run) for key, run in runs]
 
 
-def _distinct_names(files: Sequence[tuple[Path, Path]]) -> Iterable[str]:
+def _distinct_names(files: Sequence[tuple[Path, Path]], are_videos: Sequence[bool]) -> Iterable[str]:
     """Stems where those differ. Where not, folders, then suffixes, then numbers tell files apart, whatever the case."""
     paths = [path.relative_to(root) for path, root in files]
     folders = [_absolute(path).parent for path, _ in files]
@@ -206,9 +240,9 @@ def _distinct_names(files: Sequence[tuple[Path, Path]]) -> Iterable[str]:
 
     numbered = {VIDEO_FRAME_NUMBER.sub("", stem) for stem in stems if VIDEO_FRAME_NUMBER.search(stem)}
     taken: set[str] = set()
-    for name, path in zip(names, paths, strict=True):
+    for name, is_video in zip(names, are_videos, strict=True):
         free, number = name, 1
-        while free.casefold() in taken or (_is_video(path) and free.casefold() in numbered):
+        while free.casefold() in taken or (is_video and free.casefold() in numbered):
             free = f"{name}-{(number := number + 1)}"
         taken.add(free.casefold())
         yield free

@@ -48,7 +48,7 @@ def segment(
     """Class numbers, unless colours are asked for or the format would blur the numbers."""
     if job.suffix == ".npy" and (color or overlay):
         raise CaffeCompatError("npy files hold class numbers; --color and --overlay need a picture or video format")
-    colored = color or overlay or job.is_video or job.suffix == ".jpg"
+    colored = color or overlay or job.side_by_side or job.is_video or job.suffix == ".jpg"
     if legend:
         job.check_extra(legend, segmenter.given_files)
 
@@ -67,6 +67,8 @@ def flow(
     """The flow from each frame to the next, as numbers or, in a picture or video format, through the colour wheel."""
     if kitti and job.suffix != ".png":
         raise CaffeCompatError("--kitti writes PNG files; add --format png")
+    if kitti and job.side_by_side:
+        raise CaffeCompatError("--kitti writes numbers, so it does not go with --side-by-side")
     colored = not kitti and job.suffix not in (".flo", ".pfm", ".npy")
     if (overlay or largest is not None) and not colored:
         raise CaffeCompatError("--overlay and --max-flow are for colour pictures; add --format png")

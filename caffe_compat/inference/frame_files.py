@@ -35,7 +35,7 @@ class FrameFiles:
         """The file of a shot's frame, or with a `step` of -1 or 1 of its neighbour."""
         if shot.clip is None or not self._go_in_order(shot.clip):
             return self._by_name.get(shot.at(step).name)
-        index = shot.index_in_clip + step
+        index = shot.frame.number + step
         return self.files[index] if index < len(self.files) else None
 
     def require(self, shot: Shot, step: int = 0) -> Path:

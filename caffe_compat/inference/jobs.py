@@ -15,7 +15,7 @@ from caffe_compat.files import (
 )
 from caffe_compat.inference.clips import VIDEO_FRAME_NUMBER, InputClip, find_clips
 from caffe_compat.media.images import IMAGE_SUFFIXES
-from caffe_compat.media.video import DEFAULT_RATE, ENCODERS, VIDEO_SUFFIXES
+from caffe_compat.media.video import DEFAULT_RATE, ENCODERS, VIDEO_SUFFIXES, WHOLE, Span
 
 _FILE_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".npy", ".flo", ".pfm", ".svg"}
 _SYNONYMS = {".jpeg": ".jpg", ".tiff": ".tif"}
@@ -37,14 +37,23 @@ class Job:
         fps: float | None = None,
         resume: bool = False,
         overwrite: bool = False,
+        span: Span = WHOLE,
+        side_by_side: bool = False,
+        mute: bool = False,
     ) -> None:
+        self.side_by_side, self.mute = side_by_side, mute
         self.output, self.resume, self.overwrite = Path(output), resume, overwrite
         self.is_one_file = self.output.suffix.lower() in _FILE_SUFFIXES and not is_folder_name(output)
         if not self.is_one_file:
             check_output_folder(output)
         self.suffix = self._suffix([*suffixes, *ENCODERS], format)
         self.is_video = self.suffix in ENCODERS
-        self.clips = find_clips(inputs, None if self.is_one_file else self.output)
+        if side_by_side and not (self.is_video or self.suffix in IMAGE_SUFFIXES):
+            raise CaffeCompatError("--side-by-side needs a picture or video format")
+        is_one_picture = self.is_one_file and not self.is_video
+        self.clips = find_clips(inputs, None if self.is_one_file else self.output, span, animations=not is_one_picture)
+        if span != WHOLE and not all(clip.is_video for clip in self.clips):
+            raise CaffeCompatError("--start and --end are times in a video, and not for pictures")
         self.inputs = [path for clip in self.clips for path in clip.files]
         from_pictures = self.is_video and not all(clip.is_video for clip in self.clips)
         if fps is not None and not (from_pictures and 0.01 <= fps <= 1000):

@@ -25,7 +25,7 @@ def predict(clips: Sequence[InputClip], predictor: Predictor, job: Job | None = 
     places, entries = {id(clip): place for place, clip in enumerate(clips)}, {}
 
     def record(shot: Shot) -> list[Prediction]:
-        image, clip, index = shot.frame.image, shot.clip, shot.index_in_clip
+        image, clip, index = shot.frame.image, shot.clip, shot.frame.number
         assert clip
         with located(shot.frame.origin):
             predictions = predictor(image)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from caffe_compat.inference.clips import InputClip
+from caffe_compat.media.video import WHOLE
 
 
 class FrameProgress:
@@ -18,7 +19,7 @@ class FrameProgress:
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
             columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-            counts = [clip.count() for clip in clips]
+            counts = [clip.count() if clip.span == WHOLE else None for clip in clips]
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
             self._task = self._bar.add_task("", total=None if None in counts else sum(filter(None, counts)))
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
@@ -16,7 +17,8 @@ from caffe_compat.inference.network import UnsuitableModel
 from caffe_compat.inference.progress import FrameProgress
 from caffe_compat.inference.shots import Shot, overlapped, shots
 from caffe_compat.media import Array
-from caffe_compat.media.video import Timing, Video, write_video
+from caffe_compat.media.pictures import beside
+from caffe_compat.media.video import Timing, write_video
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +102,8 @@ class _JobRunner:
     def _attempt(self, shot: Shot) -> Any:
         """The result, or the error that concerns this frame alone."""
         try:
-            return self.task.compute(shot)
+            result = self.task.compute(shot)
+            return beside(shot.frame.image, result) if self.job.side_by_side else result
         except UnsuitableModel:
             raise
         except CaffeCompatError as error:
@@ -130,7 +133,10 @@ class _JobRunner:
             return self._attempt(shot), shot.frame.time, shot.frame.duration
 
         try:
-            with write_video(target, Video(clip.files[0]).timing if clip.is_video else Timing(self.job.rate)) as add:
+            timing = clip.video.timing if clip.is_video else Timing(self.job.rate)
+            sound = clip.video if clip.is_video and not self.job.mute else None
+            # Ctrl-C is how a recording ends, so it keeps the file.
+            with write_video(target, timing, sound) as add, suppress(*[KeyboardInterrupt] * clip.is_live):
                 for result, time, duration in overlapped(work, self._shots(clip), self.task.on_gpu):
                     self.bar.advance()
                     if not isinstance(result, CaffeCompatError):

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
 from typing import NamedTuple, TypeVar
 
 from caffe_compat.backends.devices import thread_count
@@ -24,7 +23,6 @@ class Shot(NamedTuple):
     # The frames before and after it, the nearest first.
     earlier: tuple[Frame, ...] = ()
     later: tuple[Frame, ...] = ()
-    index_in_clip: int = 0
     clip: InputClip | None = None
     # A data set's truth holds for the neighbours that it names, whatever they show.
     keeps_neighbours: bool = False
@@ -44,12 +42,12 @@ class Shot(NamedTuple):
 
 def shots(frames: Iterable[Frame], clip: InputClip | None = None, reach: int = 0) -> Iterator[Shot]:
     """Each frame with up to `reach` others on either side. A damaged video gives its frames before its error."""
-    earlier, waiting, numbers = deque[Frame](maxlen=reach), deque[Frame](), count()
+    earlier, waiting = deque[Frame](maxlen=reach), deque[Frame]()
 
     def all_but(kept: int) -> Iterator[Shot]:
         while len(waiting) > kept:
             frame = waiting.popleft()
-            yield Shot(frame, tuple(earlier), tuple(waiting), next(numbers), clip)
+            yield Shot(frame, tuple(earlier), tuple(waiting), clip)
             earlier.appendleft(frame)
 
     try:

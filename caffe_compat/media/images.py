@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -100,6 +101,13 @@ def image_size(path: PathLike) -> tuple[int, int]:
     """Height and width as stored, from the header alone."""
     with opened(path) as file:
         return file.height, file.width
+
+
+def is_animated_gif(path: PathLike) -> bool:
+    """False too for a file that cannot be read, which is reported when it is."""
+    with suppress(CaffeCompatError), decoding_errors_explained(path), Image.open(path, formats=["GIF"]) as image:
+        return bool(getattr(image, "is_animated", False))
+    return False
 
 
 def to_bytes(values: Array) -> Picture:

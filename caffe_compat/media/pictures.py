@@ -65,6 +65,11 @@ def blend(image: Picture, colors: Picture, opacity: float = 0.5) -> Picture:
     return np.asarray(cv2.addWeighted(image, 1 - opacity, colors, opacity, 0), np.uint8)
 
 
+def beside(image: Picture, result: Picture) -> Picture:
+    """A frame with its result, which may be grey, to its right."""
+    return np.hstack([image, np.broadcast_to(np.atleast_3d(result), image.shape)])
+
+
 def palette(count: int, chosen: Mapping[int, Color] | None = None) -> Picture:
     """(count, 3) colours for classes: those `chosen`, and else `class_color`'s."""
     return np.array([(chosen or {}).get(index) or class_color(index) for index in range(count)], np.uint8)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import PathLike, atomic_path
 from caffe_compat.media import Array, Picture
 from caffe_compat.media.images import resize
+from caffe_compat.media.live import is_live, open_live
+from caffe_compat.media.sound import SoundTrack
 from caffe_compat.media.truncation import TruncationCheck
 
 _SUFFIXES = ".mp4 .m4v .mov .3gp .3g2 .f4v .mkv .webm .avi .mpg .mpeg .vob .ts .mts .m2ts .m2t .wmv .asf .flv .ogv .y4m"
@@ -43,12 +45,25 @@ class VideoFrame(NamedTuple):
     duration: Fraction
 
 
-class Video:
-    """A video file. Iterating gives its frames as a player shows them: upright, with square pixels."""
+class Span(NamedTuple):
+    """A part of a video, in seconds from its first frame."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        with self._stream() as stream:
+    start: Fraction = Fraction(0)
+    end: Fraction | None = None
+
+
+WHOLE = Span()
+
+
+class Video:
+    """A file, a pipe or a camera. Iterating gives its frames as a player shows them: upright, with square pixels."""
+
+    def __init__(self, path: PathLike, span: Span = WHOLE) -> None:
+        self.path, self.span, self.is_live = Path(path), span, is_live(Path(path))
+        self._live: Any = None
+        # Once iterating has begun: the frames before the span, and the first one's time on the container's clock.
+        self.skipped, self.start_time = 0, Fraction(0)
+        with self._stream(keep_open=self.is_live) as stream:
             rate, tick = Fraction(stream.average_rate or stream.guessed_rate or DEFAULT_RATE), stream.time_base
             self.length: int | None = stream.frames or None  # as the header claims; many containers do not say
         # Matroska rounds times to milliseconds. A finer clock lets a steady rate be steady again.
@@ -56,34 +71,50 @@ class Video:
         self.timing = Timing(rate, Fraction(1, math.lcm(1000, rate.numerator)) if self._rounded else tick)
 
     def __iter__(self) -> Iterator[VideoFrame]:
-        usual = 1 / self.timing.rate
-        start, last = Fraction(0), None
+        first, self.skipped = None, 0
         with self._stream() as stream:
-            for frame in _decoded(self.path, stream):
+            for frame, origin, time in self._timed(stream):
+                if time < self.span.start:
+                    self.skipped += 1
+                    continue
+                if self.span.end is not None and time >= self.span.end:
+                    break
                 image = _as_shown(frame, stream.sample_aspect_ratio)
-                duration = self._steadied(frame.duration * stream.time_base) or usual
-                if last is None:
-                    start, last = (frame.pts or 0) * stream.time_base, VideoFrame(image, Fraction(0), duration)
-                else:
-                    time = self._steadied((frame.pts or 0) * stream.time_base - start)
-                    # A stream may change its size, but a player's window stays.
-                    image = resize(image, *last.image.shape[:2])
-                    last = VideoFrame(image, time if time > last.time else last.time + usual, duration)
-                yield last
-            if last is None:
-                raise CaffeCompatError(f"{self.path}: this video has no frame that can be decoded")
+                duration = self._steadied(frame.duration * stream.time_base) or 1 / self.timing.rate
+                if first is None:
+                    first, self.start_time = VideoFrame(image, time, duration), origin + time
+                # A stream may change its size, but a player's window stays.
+                yield VideoFrame(resize(image, *first.image.shape[:2]), time - first.time, duration)
+        if first is None:
+            why = "between the start and the end that were asked for" if self.skipped else "that can be decoded"
+            raise CaffeCompatError(f"{self.path}: this video has no frame {why}")
+
+    def _timed(self, stream: Any) -> Iterator[tuple[Any, Fraction, Fraction]]:
+        """Each frame, with the first one's time and its own since then, which always rises."""
+        origin, time = None, Fraction(0)
+        for frame in _decoded(self.path, stream, self.is_live):
+            stamp = (frame.pts or 0) * stream.time_base
+            if origin is None:
+                origin = stamp
+            else:
+                stated = self._steadied(stamp - origin)
+                time = stated if stated > time else time + 1 / self.timing.rate
+            yield frame, origin, time
 
     def _steadied(self, seconds: Fraction) -> Fraction:
         on_the_beat = round(seconds * self.timing.rate) / self.timing.rate
         return on_the_beat if self._rounded and abs(seconds - on_the_beat) < _MILLISECOND else seconds
 
     @contextmanager
-    def _stream(self) -> Iterator[Any]:
+    def _stream(self, keep_open: bool = False) -> Iterator[Any]:
         import av
 
         try:
+            if self.is_live:
+                self._live = self._live or open_live(self.path)
             # As a Path, so that FFmpeg never takes a name for a network address or a pattern of names.
-            with av.open(self.path) as container:
+            container = self._live or av.open(self.path)
+            with nullcontext() if keep_open else container:
                 stream = container.streams.best("video")
                 if stream is None:
                     raise CaffeCompatError(f"{self.path}: there is no video in this file")
@@ -94,8 +125,11 @@ class Video:
             raise CaffeCompatError(f"{self.path}: cannot read this video: {error.strerror}") from error
 
 
-def _decoded(path: Path, stream: Any) -> Iterator[Any]:
+def _decoded(path: Path, stream: Any, is_live: bool) -> Iterator[Any]:
     """The stream's frames, and then an error if the file is cut short."""
+    if is_live:  # threads would hold frames back
+        yield from stream.container.decode(stream)
+        return
     stream.codec_context.thread_type = "AUTO"
     check, count = TruncationCheck(path, stream), 0
     for packet in stream.container.demux():
@@ -121,10 +155,13 @@ def _as_shown(frame: Any, pixel_aspect: Fraction | None) -> Picture:
 
 
 @contextmanager
-def write_video(path: PathLike, timing: Timing | None = None) -> Iterator[Callable[..., None]]:
+def write_video(
+    path: PathLike, timing: Timing | None = None, sound: Video | None = None
+) -> Iterator[Callable[..., None]]:
     """Gives `add(image, time=None, duration=None)`, for uint8 grey or RGB. The file appears when the block succeeds.
 
-    Frames without a time follow each other at `timing.rate`.
+    Frames without a time follow each other at `timing.rate`. `sound` is the video that the frames come from, if its
+    sound is to be kept.
     """
     import av
 
@@ -138,7 +175,7 @@ def write_video(path: PathLike, timing: Timing | None = None) -> Iterator[Callab
         try:
             container = av.open(draft, "w")
             try:
-                encoder = _Encoder(path, container, timing)
+                encoder = _Encoder(path, container, timing, sound)
                 yield encoder.add
                 encoder.finish()
                 container.close()
@@ -150,10 +187,12 @@ def write_video(path: PathLike, timing: Timing | None = None) -> Iterator[Callab
 
 
 class _Encoder:
-    def __init__(self, path: PathLike, container: Any, timing: Timing) -> None:
+    def __init__(self, path: PathLike, container: Any, timing: Timing, source: Video | None) -> None:
         self.path, self.container, self.rate = path, container, timing.rate
         self.tick = timing.tick or 1 / timing.rate
         self.stream: Any = None
+        self.source = source
+        self.sound: SoundTrack | None = None
         self.last_stamp = -1
         self.next_time = Fraction(0)
         self.durations: dict[int, int] = {}  # of the frames inside the encoder, which forgets them
@@ -178,11 +217,15 @@ class _Encoder:
         self.durations[self.last_stamp] = max(1, round(duration / self.tick))
         self.next_time = time + duration
         self._mux(frame)
+        if self.sound:
+            self.sound.write_until(self.next_time)
 
     def finish(self) -> None:
         if self.stream is None:
             raise CaffeCompatError(f"{self.path}: there is no frame to write")
         self._mux(None)
+        if self.sound:
+            self.sound.finish()
 
     def _start(self, height: int, width: int) -> None:
         codec, options = ENCODERS[Path(self.path).suffix.lower()]
@@ -194,6 +237,9 @@ class _Encoder:
         stream.time_base = context.time_base = self.tick
         context.colorspace, context.color_range = _SMPTE_170M, _LIMITED_RANGE
         context.max_b_frames = 0  # with reordered frames, MP4 misplaces the end of variable-rate video
+        if self.source and not self.source.is_live:
+            sound_codec = "aac" if codec == _H264[0] else "libopus"
+            self.sound = SoundTrack(self.source.path, self.source.start_time, self.container, sound_codec)
 
     def _mux(self, frame: Any) -> None:
         for packet in self.stream.encode(frame):
