@@ -39,14 +39,18 @@ def read_safetensors(path: PathLike) -> Weights:
 def read_checkpoint(path: PathLike) -> Weights:
     import torch
 
+    from caffe_compat.converters.weights.legacy_checkpoints import load_legacy
+
     with located(path):
         try:
-            if zipfile.is_zipfile(path):
-                with zipfile.ZipFile(path) as archive:
-                    unpacked = sum(entry.file_size for entry in archive.infolist())
-                require_plausible_size(unpacked // 4, Path(path).stat().st_size)
             with warnings.catch_warnings(action="ignore"), Path(path).open("rb") as file:
-                state = torch.load(file, map_location="cpu", weights_only=True)
+                if file.peek(2)[:2] == b"PK":
+                    with zipfile.ZipFile(path) as archive:
+                        unpacked = sum(entry.file_size for entry in archive.infolist())
+                    require_plausible_size(unpacked // 4, Path(path).stat().st_size)
+                    state = torch.load(file, map_location="cpu", weights_only=True)
+                else:
+                    state = load_legacy(file, Path(path).stat().st_size)
         except CaffeCompatError:
             raise
         except pickle.UnpicklingError:

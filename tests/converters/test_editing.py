@@ -237,8 +237,8 @@ def test_floor_pooling_and_selection_become_stock_layers(stored, cli, size):
 
 @pytest.mark.slow
 def test_a_resnet_of_ours_runs_in_stock_caffe_and_opencv_4(stored, cli, caffe_python, peers_python):
-    for name in ("a.prototxt", "a.caffemodel"):
-        assert not cli("export", "--model", "motion", "--random-weights", "--shape", "36x50", "-o", name).status
+    for name, *weights in (["a.prototxt"], ["a.caffemodel", "--random-weights"]):
+        assert not cli("export", "--model", "motion", *weights, "--shape", "36x50", "-o", name).status
     net = caffe_compat.load("motion", "a.caffemodel", input_shapes=caffe_compat.load("a.prototxt").inputs)
     inputs = {name: np.random.default_rng(0).normal(size=shape).astype("f4") for name, shape in net.inputs.items()}
     expected = net({name: torch.tensor(x) for name, x in inputs.items()})[net.outputs[-1]].detach()
