@@ -21,11 +21,14 @@ def command(
     ] = "non-rigid",
     clean: Annotated[bool, typer.Option("--clean", help="No blur, noise, shadows, haze or compression.")] = False,
     previous: Annotated[bool, typer.Option("--previous", help="Also render the frame before each pair.")] = False,
+    subjects: Annotated[
+        bool, typer.Option("--subjects", help="Move little else than a few outlined subjects of the photographs.")
+    ] = False,
     frame_format: Annotated[Literal["png", "jpg"], typer.Option("--format", help="Of the frames.")] = "png",
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same scenes.")] = 0,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one for each core.")] = None,
 ) -> None:
-    """Make pairs of frames of moving scenes, with exact flow, motion boundaries and object boundaries."""
+    """Make pairs of frames of moving scenes, with exact flow, both kinds of boundaries and a mask of what moves."""
     import logging
     from contextlib import closing
 
@@ -41,7 +44,7 @@ def command(
     for folder in filter(Path.is_dir, photos or ()):
         warn_of_unreadable(folder)
     library = [find_photos(source) for source in photos or ()]
-    synthesizer = Synthesizer(library, (height, width), motion, not clean, seed, previous)
+    synthesizer = Synthesizer(library, (height, width), motion, not clean, seed, previous, subjects)
     with closing(write_scenes(synthesizer, Path(output), count, f".{frame_format}", jobs)) as written:
         for _ in track(written, "Scenes", count, console=Console(stderr=True), transient=True):
             pass

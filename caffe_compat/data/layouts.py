@@ -127,7 +127,7 @@ def _davis(root: Path) -> _Splits:
         for video in dict.fromkeys(entry.parent.name or entry.name for entry in listed):
             masks = _numbered(root / "Annotations/480p" / video)
             for scene, mask in _with_truth(video, root / "JPEGImages/480p" / video, masks):
-                yield replace(scene, motion=_regions(mask), objects=_regions(mask))
+                yield replace(scene, motion=_regions(mask), objects=_regions(mask), classes=mask)
 
     indexes = next(filter(None, (_by_stem(root / "ImageSets" / name, (".txt",)) for name in _DAVIS_INDEXES)), {})
     return _splits(read, {name: index for name, index in indexes.items() if name != "trainval"})

@@ -28,3 +28,21 @@ class WeightedSigmoidCrossEntropyLoss(Loss):
         weights = positive * (negatives / counted) + negative * (emphasis * positives / counted)
         total = cross_entropy_with_logits(logits, positive, weights)
         return self.normalized(total, logits.shape[0], logits.numel(), positives + negatives)
+
+
+@built_in("SoftJaccardLoss")
+class SoftJaccardLoss(Loss):
+    """One less the intersection over union of sigmoid(logits) and labels, averaged over the images.
+
+    A small object thus counts as much as a large one. An image with an empty label takes no part.
+    """
+
+    options = ("ignore_label",)
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        logits, labels = (blob.reshape(blob.shape[0], -1) for blob in self.paired(logits, labels.detach()))
+        known = 1 if self.ignored is None else labels != self.ignored
+        found, labels = logits.sigmoid() * known, labels * known
+        shared, sizes = (found * labels).sum(1), labels.sum(1)
+        overlaps = shared / (found.sum(1) + sizes - shared).clamp(min=1e-6)
+        return ((1 - overlaps) * (sizes > 0)).sum() / (sizes > 0).sum().clamp(min=1)

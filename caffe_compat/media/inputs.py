@@ -8,6 +8,7 @@ import numpy as np
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.media import Array, Flow
+from caffe_compat.media.camera_motion import relative_flow
 from caffe_compat.media.flow import consistency_error, flow_gradient, warp, warping_error
 from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.pictures import flow_to_color
@@ -59,6 +60,7 @@ ROLES = {
         1, ("flow", "reverse_flow"), lambda pair: consistency_error(_known(pair.flow), _known(pair.reverse_flow))
     ),
     "MOTION_CUES": Role(15, ("next_image", "flow", "reverse_flow"), _motion_cues),
+    "RELATIVE_FLOW": Role(3, ("flow",), lambda pair: relative_flow(_known(pair.flow))),
     "MOTION_BOUNDARY": Role(1, ("maps",), None),
     "THREE_EDGES": Role(3, ("maps",), None),
 }

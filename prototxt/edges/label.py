@@ -20,7 +20,7 @@ from caffe_compat.data.scenes import Scene
 from caffe_compat.data.truth import read_annotated
 from caffe_compat.evaluation.truth import truth_from_mask
 from caffe_compat.files import visible_files, write_text
-from caffe_compat.inference.engine import open_engine
+from caffe_compat.inference.engine import Engine, open_engine
 from caffe_compat.inference.network import calibration
 from caffe_compat.media import Array
 from caffe_compat.media.images import IMAGE_SUFFIXES, read_image, resize, write_image
@@ -70,29 +70,36 @@ def examples(bsds: Path, split: str, folders: list[Path]) -> Iterator[tuple[str,
     photos = [path for folder in folders for path in visible_files(folder, IMAGE_SUFFIXES, recursive=True)]
     for number, path in enumerate(photos):
         yield f"photo{number}", partial(_photo, path, 1)
-    for number, path in list(enumerate(photos))[::4]:
+    for number, path in enumerate(photos):
         yield f"part{number}", partial(_photo, path, 1.5 + number % 3 / 2)
+
+
+def open_teacher() -> Engine:
+    source = ModelSource.find("edges-large")
+    return open_engine(source, ["logits"], None, "fast", calibration(source))
+
+
+def write_example(teacher: Engine, folder: Path, name: str, example: Example, seed: int) -> None:
+    if (path := folder / "maps" / f"{name}.png").exists():
+        return
+    picture, lines, share = example(np.random.default_rng(seed))
+    soft = np.zeros(picture.shape[:2])
+    if share:
+        blob = ((picture - np.array(IMAGENET_INPUT["mean"])) * IMAGENET_INPUT["scale"]).transpose(2, 0, 1)
+        soft += share * expit(teacher({"data": blob[None]})["logits"][0, 0])
+    if lines is not None and lines.any():
+        spread = [np.exp(-np.square(distance_transform_edt(~each) / SPREAD) / 2) for each in lines]
+        soft += (1 - share) * np.mean(spread, 0)
+    write_image(folder / f"{name}.bmp", picture)  # decoding PNG would hold up a GPU
+    write_image(path, np.rint(soft * 255).astype(np.uint8))
 
 
 def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train+val") -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    source = ModelSource.find("edges-large")
-    teacher, names = open_engine(source, ["logits"], None, "fast", calibration(source)), []
+    teacher, names = open_teacher(), []
     for number, (name, example) in enumerate(examples(bsds, split, photos)):
-        names.append(f"{name}.png\n")
-        if (path := folder / "maps" / f"{name}.png").exists():
-            continue
-        picture, lines, share = example(np.random.default_rng(number))
-        soft = np.zeros(picture.shape[:2])
-        if share:
-            blob = ((picture - np.array(IMAGENET_INPUT["mean"])) * IMAGENET_INPUT["scale"]).transpose(2, 0, 1)
-            soft += share * expit(teacher({"data": blob[None]})["logits"][0, 0])
-        if lines is not None and lines.any():
-            soft += (1 - share) * np.mean(
-                [np.exp(-np.square(distance_transform_edt(~each) / SPREAD) / 2) for each in lines], 0
-            )
-        write_image(folder / f"{name}.png", picture)
-        write_image(path, np.rint(soft * 255).astype(np.uint8))
+        names.append(f"{name}.bmp\n")
+        write_example(teacher, folder, name, example, number)
         if number % 200 == 0:
             logger.info("%d pictures are labelled", number)
     write_text(folder / LIST_NAME, "image\n" + "".join(names))

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from caffe_compat import register_layer
 from caffe_compat.evaluation.suppression import suppress
+from caffe_compat.threads import in_threads
 
 
 @register_layer("RidgeLoss")
@@ -28,5 +29,6 @@ class RidgeLoss(nn.Module):
         logits, known = logits.float(), label != self.ignore_label
         label = label * known
         guide = torch.lerp(label, logits.detach().sigmoid(), self.own_share).cpu().numpy()
-        ridges = torch.from_numpy(np.stack([suppress(each[0])[None] > 0 for each in guide])).to(label.device)
+        thinned = np.stack(list(in_threads(suppress, guide[:, 0])))
+        ridges = torch.from_numpy(thinned[:, None] > 0).to(label.device)
         return functional.binary_cross_entropy_with_logits(logits, label * ridges, known.float())

@@ -3,45 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from caffe_compat.prototxt.blocks import IMAGENET_INPUT, batch_norm, conv, relu
+from caffe_compat.prototxt.blocks import IMAGENET_INPUT, conv_bn, efficientnet_lite0, relu
 from caffe_compat.prototxt.draft import Draft, message_text
 from caffe_compat.schema.messages import pb
 
-# EfficientNet-Lite0 after its first block: (channels, kernel, stride, blocks) for each stage.
-STAGES = ((24, 3, 2, 2), (40, 5, 2, 2), (80, 3, 2, 3), (112, 5, 1, 3), (192, 5, 2, 4))
 # The decoder's channels, from stride 2 on.
 DECODER_WIDTHS = (16, 32, 64, 96, 96)
 FROZEN = [{"lr_mult": 0}]
-
-
-def _normalised(
-    net: Draft, name: str, bottom: str, outputs: int, kernel: int, rate: float = 1, norm: str = "", **settings: Any
-) -> str:
-    rates = {} if rate == 1 else {"param": [{"lr_mult": rate}]}
-    blob = conv(net, name, bottom, outputs, kernel, bias_term=False, **rates, **settings)
-    return batch_norm(net, blob, (norm, f"{norm}_scale") if norm else (), lr_mult=rate)
-
-
-def _trunk(net: Draft, rate: float) -> list[str]:
-    """The last top at each stride. The layers have timm's module names, so its weights load as they are."""
-
-    def unit(block: str, name: str, norm: int, bottom: str, outputs: int, kernel: int = 1, **settings: Any) -> str:
-        return _normalised(net, block + name, bottom, outputs, kernel, rate, f"{block}bn{norm}", **settings)
-
-    net.note("EfficientNet-Lite0, with ReLU in place of ReLU6")
-    blob = relu(net, unit("", "conv_stem", 1, "data", 32, 3, stride=2))
-    blob = relu(net, unit("blocks.0.0.", "conv_dw", 1, blob, 32, 3, group=32))
-    blob, channels, tops = unit("blocks.0.0.", "conv_pw", 2, blob, 16), 16, []
-    for stage, (outputs, kernel, stride, count) in enumerate(STAGES, 1):
-        tops += [blob] * (stride == 2)
-        for index in range(count):
-            net.note(f"Block {stage}.{index}")
-            block, wide = f"blocks.{stage}.{index}.", 6 * channels
-            inner = relu(net, unit(block, "conv_pw", 1, blob, wide))
-            inner = relu(net, unit(block, "conv_dw", 2, inner, wide, kernel, group=wide, stride=1 if index else stride))
-            inner = unit(block, "conv_pwl", 3, inner, outputs)
-            blob, channels = net.add(f"{block}sum", "Eltwise", blob, inner) if index else inner, outputs
-    return [*tops, blob]
 
 
 def _doubled(net: Draft, name: str, bottom: str, like: str, **settings: Any) -> str:
@@ -54,12 +22,12 @@ def _decoder(net: Draft, features: Sequence[str]) -> str:
     for level in reversed(range(len(DECODER_WIDTHS))):
         net.note(f"Decoder, stride {2 << level}")
         name, width = f"up{2 << level}", DECODER_WIDTHS[level]
-        side = _normalised(net, f"{name}_side", features[level], width, 1)
+        side = conv_bn(net, f"{name}_side", features[level], width, 1)
         if blob:
             bilinear = {"weight_filler": {"type": "bilinear"}, "param": FROZEN, "bias_term": False, "group": width}
             coarse = _doubled(net, f"{name}_coarse", blob, side, num_output=width, kernel_size=3, **bilinear)
             side = net.add(f"{name}_sum", "Eltwise", side, coarse)
-        blob = relu(net, _normalised(net, name, relu(net, side), DECODER_WIDTHS[max(level - 1, 0)], 3))
+        blob = relu(net, conv_bn(net, name, relu(net, side), DECODER_WIDTHS[max(level - 1, 0)], 3))
     net.note("Full size")
     start = {"weight_filler": {"type": "gaussian", "std": 0.01}, "bias_filler": {"type": "constant", "value": -3}}
     return _doubled(net, "logits", blob, "data", num_output=1, kernel_size=5, **start)
@@ -144,19 +112,19 @@ def _solver(net: str, base_lr: float, max_iter: int, **more: Any) -> str:
 def files() -> dict[str, object]:
     deploy = _draft("edges", "Object boundaries in a picture: small, fast, and better than HED")
     deploy.add("data", "Input", shape=[{"dim": [1, 3, 321, 481]}])
-    logits = _decoder(deploy, _trunk(deploy, rate=1))
+    logits = _decoder(deploy, efficientnet_lite0(deploy, lr_mult=1))
     deploy.note("The logits estimate a share of annotators, low for most true boundaries. This brightens them.")
     deploy.add("edges", "Sigmoid", deploy.add("contrast", "Power", logits, scale=1.25, shift=2.2))
 
     train = _draft("logits")
     _training_data(train)
-    logits = _decoder(train, _trunk(train, rate=0.4))
+    logits = _decoder(train, efficientnet_lite0(train, lr_mult=0.4))
     loss = {"ignore_label": 255, "normalization": "VALID"}
     train.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=loss, include={"phase": "TRAIN"})
 
     distil = _draft("logits")
     _labelled_data(distil)
-    logits = _decoder(distil, _trunk(distil, rate=0.5))
+    logits = _decoder(distil, efficientnet_lite0(distil, lr_mult=0.5))
     distil.note("The stage `thin` needs --plugin ridge_loss.py.")
     distil.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=loss, exclude={"stage": ["thin"]})
     distil.add("thin_loss", "RidgeLoss", logits, "label", loss_param={"ignore_label": 255}, include={"stage": ["thin"]})

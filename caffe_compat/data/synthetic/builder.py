@@ -21,6 +21,12 @@ TURN = 2 * math.pi
 class SceneBuilder:
     """Fills `layers`, from back to front. Each source of `library` is drawn from equally often."""
 
+    # As shares of the frame's side, from half a pixel to more than DIS can follow.
+    speeds = (0.002, 0.13)
+    still_camera = 0.25
+    # The chance that the camera follows a thing.
+    followed = 0.2
+
     def __init__(
         self,
         rng: np.random.Generator,
@@ -32,24 +38,30 @@ class SceneBuilder:
         self.rng, self.size, self.library, self.effects = rng, size, library, effects
         self.in_depth, self.bends = difficulty != "rigid-2d", difficulty == "non-rigid"
         self.extent, self.unit = np.array(size[::-1], float), math.sqrt(size[0] * size[1])
-        self.speed = self.unit * log_uniform(rng, 0.005, 0.11)
+        self.speed = self.unit * log_uniform(rng, *self.speeds)
         self.camera = self._camera()
         self.layers: list[Sprite] = []
         self.owners = 0
+        # The owners that move by themselves, unlike those that only parallax sets apart from the backdrop.
+        self.moving: set[int] = set()
         shadow_offset = heading(rng.uniform(0, TURN)) * self.unit * rng.uniform(0.02, 0.2)
         self.sun = shadow_offset.astype(int) if effects and self.chance(0.3) else None
         self.palette = [self._any_picture() for _ in range(rng.integers(1, 4))]
 
+        self._add_things()
+        if effects and self.chance(0.12):
+            self._add_haze()
+
+    def _add_things(self) -> None:
+        rng = self.rng
         self._add_backdrop()
         things = {self._add_solid: 4, self._add_figure: 3, self._add_cutout: 3, self._add_thin_parts: 2}
         shares = np.array(list(things.values())) / sum(things.values())
-        count = rng.choice((0, 0, 1, 3, 5) if self.owners else (1, 2, 4, 5, 7, 10))
+        count = rng.choice((0, 0, 1, 3, 5) if self.owners else (0, 1, 1, 1, 2, 2, 3, 4, 4, 5, 5, 7, 7, 10, 10))
         for _ in range(count):
             self.owners += 1
             centre, radius = self.extent * rng.uniform(0, 1, 2), self.unit * log_uniform(rng, 0.04, 0.42)
             list(things)[rng.choice(len(things), p=shares)](centre, radius)
-        if effects and self.chance(0.12):
-            self._add_haze()
 
     def chance(self, probability: float) -> bool:
         return bool(self.rng.random() < probability)
@@ -73,7 +85,7 @@ class SceneBuilder:
     def _camera(self) -> Motion:
         """The motion of the backdrop. Sets `parallax`, the further shift of the nearest things that stand still."""
         rng, self.parallax = self.rng, np.zeros(2)
-        if self.chance(0.25):
+        if self.chance(self.still_camera):
             return Motion()
         speed = self.speed * log_uniform(rng, 0.1, 1.3)
         turn, zoom = rng.laplace(0, 0.25 * speed / self.unit, 2).clip(-0.12, 0.12)
@@ -95,13 +107,14 @@ class SceneBuilder:
             if self.camera.ground is not None and self.chance(0.6):
                 return self.camera.rigid_at(centre + np.array([0, radius]))
             return Motion(self.camera.matrix).after(about(centre, self.parallax * rng.uniform(0.2, 1.5)))
+        self.moving.add(self.owners)
         spin = min(0.3 * self.speed / max(radius, 20), 0.09)
         turn, zoom, squeeze = rng.normal(0, (spin, spin / 2, spin / 2)).clip(-0.2, 0.2)
         own = about(centre, self._shift(self.speed), turn, np.exp(zoom + self.in_depth * np.array([squeeze, -squeeze])))
         if self.in_depth:
             own = own @ tilted(centre, rng.normal(0, spin / 4, 2) / max(radius, self.unit / 3))
         motion = Motion(self.camera.matrix @ own)
-        if self.chance(0.2) and not np.array_equal(self.camera.matrix, np.eye(3)):
+        if self.chance(self.followed) and not np.array_equal(self.camera.matrix, np.eye(3)):
             motion = Motion(about(centre, self._shift(self.speed / 4), turn))  # the camera follows it
         return motion.bent(rng, radius, self.speed / 2) if self.bends and self.chance(0.7) else motion
 
@@ -113,7 +126,8 @@ class SceneBuilder:
         pixels[..., 3] = mask
         self.layers.append(Sprite(pixels, corner, motion, self.owners, defocus))
 
-    def _add_backdrop(self) -> None:
+    def _add_backdrop(self, in_pieces: float = 0.65) -> None:
+        """With the chance `in_pieces`, the regions of a photograph that has any are things of their own."""
         rng, margin = self.rng, min(math.ceil(self.speed), min(self.size) // 8)
         size, corner = (self.size[0] + 2 * margin, self.size[1] + 2 * margin), np.array([-margin, -margin])
         photo = self._any_photo() if self.chance(0.9) else None
@@ -123,11 +137,11 @@ class SceneBuilder:
         fit = np.divide(size, picture.shape[:2])
         matrix = photos.view(rng, picture.shape, size, math.sqrt(fit.max() * fit.mean()) * log_uniform(rng, 0.95, 1.6))
         color, whole = photos.warped(picture, matrix, size), np.full(size, 255, np.uint8)
-        if photo and (annotators := photos.regions_of(photo)) and self.chance(0.65):
+        if photo and (annotators := photos.regions_of(photo)) and self.chance(in_pieces):
             regions = photos.warped(annotators[rng.integers(len(annotators))], matrix, size, cv2.INTER_NEAREST)
             self._add_photo_in_pieces(color, cv2.medianBlur(regions, 3), corner)
             return
-        if self.chance(0.25):
+        if self.chance(0.3):
             color = self._as_road(color)
         self._add(color, whole, corner, self.camera, self._defocus(0.25))
 
@@ -137,7 +151,7 @@ class SceneBuilder:
         areas = np.bincount(regions[::4, ::4].ravel(), minlength=256) * 16
         on_rim = np.bincount(rim, minlength=256) / np.sqrt(areas + 1)
         present = [region for region in np.argsort(-on_rim * areas) if areas[region] > 60]
-        inner = [region for region in present[1:] if on_rim[region] < 1.2]
+        inner = [region for region in present[1:] if on_rim[region] < 1.2 or len(present) == 2]
         if inner and self.chance(0.5):
             groups = [inner]  # together they are mostly the photograph's subject
         else:
@@ -167,13 +181,16 @@ class SceneBuilder:
                 self.layers.insert(-1, self._shadow(self.layers[-1], self.sun))
 
     def _as_road(self, color: Array) -> Array:
-        """Dull ground with bright, sharp markings: strong edges that are no boundaries."""
+        """Dull ground or wall, mostly with bright, sharp markings: strong edges that are no boundaries."""
         rng = self.rng
-        contrast = log_uniform(rng, 0.03, 0.6)
-        color = cv2.convertScaleAbs(color, alpha=contrast, beta=rng.uniform(40, 150) * (1 - contrast))
+        contrast = log_uniform(rng, 0.015, 0.6)
+        shading = photos.clouds(rng, color.shape, self.unit * rng.uniform(0.3, 1.5)) * rng.uniform(0, 15)
+        grain = photos.clouds(rng, color.shape, rng.uniform(1, 4)) * log_uniform(rng, 0.2, 5)
+        ground = color * np.float32(contrast) + (rng.uniform(30, 210) * (1 - contrast) + shading + grain)
+        color = ground.clip(0, 255).astype(np.uint8)
         paint = np.multiply(rng.uniform(170, 255), (1, 1, 0.3 if self.chance(0.25) else 1)).tolist()
         angle, width = rng.uniform(0, TURN), round(log_uniform(rng, 2, 14))
-        for _ in range(rng.integers(2, 9)):
+        for _ in range(rng.choice((0, 0, 2, 3, 5, 8))):
             start, length = self.extent * rng.uniform(0, 1, 2), self.unit * log_uniform(rng, 0.08, 1.5)
             along = heading(angle + rng.normal(0, 0.15) + self.chance(0.25) * TURN / 4) * length
             for dash in (-4, -2, 0, 2, 4) if length < self.unit / 4 else (0,):
@@ -268,14 +285,15 @@ class SceneBuilder:
             return
         self._add_parts([(outlines, self._motion(centre, 2 * radius, still=0.35))])
 
-    def _add_cutout(self, centre: Array, radius: float) -> None:
-        """An outlined region of another photograph."""
-        rng, photo = self.rng, self._any_photo()
+    def _add_cutout(self, centre: Array, radius: float, own_look: float = 0.75) -> None:
+        """An outlined region of another photograph, with the chance `own_look` in that photograph's colours."""
+        rng = self.rng
+        photo = next((each for each in (self._any_photo() for _ in range(4)) if each and each.objects), None)
         if not photo or not (annotators := photos.regions_of(photo)):
             return self._add_solid(centre, radius)
         regions = annotators[rng.integers(len(annotators))]
         outer = np.concatenate([regions[0], regions[:, 0], regions[:, -1]])
-        mask = cv2.LUT(regions, 255 * (np.bincount(outer, minlength=256) < len(outer) / 20).astype(np.uint8))
+        mask = cv2.LUT(regions, 255 * (np.bincount(outer, minlength=256) < len(outer) / 6).astype(np.uint8))
         x, y, width, height = cv2.boundingRect(mask)
         if min(width, height) < 24:
             return self._add_figure(centre, radius)
@@ -283,8 +301,7 @@ class SceneBuilder:
         side = math.ceil(zoom * math.hypot(width, height)) + 1
         middle = np.array([x + width / 2, y + height / 2])
         matrix = about(middle, side / 2 - middle, rng.normal(0, 0.5), (zoom * rng.choice((-1, 1)), zoom))[:2]
-        own_look = self.chance(0.75)
-        color = photos.warped(photos.picture_of(photo), matrix, (side, side)) if own_look else None
+        color = photos.warped(photos.picture_of(photo), matrix, (side, side)) if self.chance(own_look) else None
         mask = cv2.warpAffine(mask, matrix, (side, side))
         color = self._any_texture((side, side)) if color is None else color
         return self._add_piece(color, mask, (centre - side / 2).astype(int), still=0.22)

@@ -1,5 +1,7 @@
 """What a real camera and a codec do to a pair of frames."""
 
+from fractions import Fraction
+
 import cv2
 import numpy as np
 
@@ -19,6 +21,29 @@ def _relit(rng: np.random.Generator, frame: Array) -> Array:
     return cv2.multiply(frame, cv2.cvtColor(gain, cv2.COLOR_GRAY2RGB), scale=1 / 128)
 
 
+def _encoded(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
+    """The frames after H.264, whose blocks stand still, shift or jump where the scene does not."""
+    import av
+
+    height, width = frames[0].shape[:2]
+    encoder, decoder = av.CodecContext.create("libx264", "w"), av.CodecContext.create("h264", "r")
+    encoder.height, encoder.width, encoder.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
+    encoder.time_base, encoder.thread_count, decoder.thread_count = Fraction(1, 25), 1, 1
+    # Something comes before the first frame, so that it is predicted too. Now and then the next is a key frame.
+    key_frames = 2 if rng.random() < 0.15 else 3
+    settings = f"qp={rng.integers(20, 40)}:bframes=0:ref=1:scenecut=0:keyint={key_frames}"
+    encoder.options = {"preset": "superfast", "x264-params": settings}
+    even = [cv2.copyMakeBorder(frame, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE) for frame in frames]
+    shown = [av.VideoFrame.from_ndarray(frame, format="rgb24") for frame in (even[-1], *even[:2])]
+    packets = [packet for frame in (*shown, None) for packet in encoder.encode(frame)]
+    before, *pair = (
+        np.ascontiguousarray(frame.to_ndarray(format="rgb24")[:height, :width])
+        for packet in (*packets, None)
+        for frame in decoder.decode(packet)
+    )
+    return [*pair, before][: len(frames)]
+
+
 def film(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
     """The frames in some light and colour, a little soft, noisy or compressed, and not exposed quite alike."""
     color = np.eye(3, 4)
@@ -29,15 +54,15 @@ def film(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
         color *= np.exp(rng.normal(0, 0.12, (3, 1)))
     softness = rng.uniform(0.4, 1.1) if rng.random() < 0.3 else 0
     noise = log_uniform(rng, 0.4, 6) if rng.random() < 0.5 else 0
-    quality = int(rng.integers(30, 95)) if rng.random() < 0.35 else 0
-    flicker = 0.04 if rng.random() < 0.25 else 0
+    quality = int(rng.integers(30, 95)) if rng.random() < 0.2 else 0
+    flicker = log_uniform(rng, 0.005, 0.12) if rng.random() < 0.4 else 0
     relit = rng.random() < 0.25
 
     filmed: list[Array] = []
     for frame in frames:
         if relit and filmed:
             frame = _relit(rng, frame)
-        frame = cv2.transform(frame, color * np.exp(rng.normal(0, flicker)))
+        frame = cv2.transform(frame, color * np.exp(rng.normal(0, flicker) + rng.normal(0, flicker / 5, (3, 1))))
         if softness:
             frame = cv2.GaussianBlur(frame, (0, 0), softness)
         if noise:
@@ -46,4 +71,4 @@ def film(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
             packed = cv2.imencode(".jpg", frame, (cv2.IMWRITE_JPEG_QUALITY, quality))[1]
             frame = np.asarray(cv2.imdecode(packed, cv2.IMREAD_COLOR))
         filmed.append(frame)
-    return filmed
+    return _encoded(rng, filmed) if not quality and rng.random() < 0.5 else filmed

@@ -35,6 +35,8 @@ class Rendering:
     """The first frame, the next, and perhaps the previous."""
     flow: Array
     objects: Array
+    moving: Array | None = None
+    """Where the things are that visibly move by themselves."""
 
 
 def render(layers: list[Sprite], size: tuple[int, int], shutter: float = 0.0, previous: bool = False) -> Rendering:

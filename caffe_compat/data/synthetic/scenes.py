@@ -15,9 +15,11 @@ from caffe_compat.data.scenes import Scene
 from caffe_compat.data.synthetic import camera
 from caffe_compat.data.synthetic.builder import Difficulty, SceneBuilder
 from caffe_compat.data.synthetic.render import Rendering, render
+from caffe_compat.data.synthetic.subjects import SubjectSceneBuilder
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.evaluation.truth import truth_from_flow, truth_from_mask
 from caffe_compat.files import explained, write_text
+from caffe_compat.media import Array
 from caffe_compat.media.flow_files import write_flow
 from caffe_compat.media.images import write_image
 from caffe_compat.threads import core_count
@@ -25,6 +27,8 @@ from caffe_compat.threads import core_count
 SMALLEST_SIDE, LONGEST_SIDE = 32, 2048
 MAX_SCENES = 1_000_000
 _BATCH = 8
+# In pixels against the backdrop. A thing that is slower stands still, for all that two frames show.
+_SLOWEST = 0.25
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Synthesizer:
     seed: int = 0
     previous: bool = False
     """Also render the frame before the first."""
+    subjects: bool = False
+    """As in real footage, little else moves than the camera and a few outlined subjects of the photographs."""
 
     def __post_init__(self) -> None:
         if min(self.size) < SMALLEST_SIDE or max(self.size) > LONGEST_SIDE:
@@ -47,11 +53,19 @@ class Synthesizer:
 
     def scene(self, index: int) -> Rendering:
         rng = np.random.default_rng([self.seed, index])
-        layers = SceneBuilder(rng, self.size, self.library, self.difficulty, self.effects).layers
-        if not self.effects:
-            return render(layers, self.size, previous=self.previous)
-        scene = render(layers, self.size, camera.shutter(rng), self.previous)
-        return replace(scene, frames=camera.film(rng, scene.frames))
+        kind = SubjectSceneBuilder if self.subjects else SceneBuilder
+        built = kind(rng, self.size, self.library, self.difficulty, self.effects)
+        scene = render(built.layers, self.size, camera.shutter(rng) if self.effects else 0, self.previous)
+        frames = camera.film(rng, scene.frames) if self.effects else scene.frames
+        return replace(scene, frames=frames, moving=_moving(scene, built))
+
+
+def _moving(scene: Rendering, built: SceneBuilder) -> Array:
+    points = np.stack(np.meshgrid(*(np.arange(0, side, 4) for side in scene.objects.shape[::-1])), -1)
+    own_speed = np.linalg.norm(points + scene.flow[::4, ::4] - built.camera.forwards(points), axis=-1)
+    owners = scene.objects[::4, ::4]
+    seen = [owner for owner in built.moving if own_speed[owners == owner].max(initial=0) > _SLOWEST]
+    return np.isin(scene.objects, seen)
 
 
 @dataclass(frozen=True)
@@ -64,7 +78,7 @@ class _Job:
     def suffixes(self) -> dict[str, str]:
         """By the list's columns, which are also the subfolders."""
         frames = ("image", "next_image", "previous_image")[: 2 + self.synthesizer.previous]
-        truths = {"flow": ".flo", "motion_boundaries": ".png", "object_boundaries": ".png"}
+        truths = {"flow": ".flo", "motion_boundaries": ".png", "object_boundaries": ".png", "classes": ".png"}
         return dict.fromkeys(frames, self.frame_suffix) | truths
 
     def files(self, index: int) -> list[str]:
@@ -72,12 +86,13 @@ class _Job:
 
     def write(self, index: int) -> None:
         scene = self.synthesizer.scene(index)
-        *frames, flow, motion, objects = (self.folder / name for name in self.files(index))
+        *frames, flow, motion, objects, classes = (self.folder / name for name in self.files(index))
         for path, frame in zip(frames, scene.frames, strict=True):
             write_image(path, frame)
         write_flow(flow, scene.flow)
         write_image(motion, truth_from_flow(scene.flow, levels=[1]).annotators[0])
         write_image(objects, truth_from_mask(scene.objects).annotators[0])
+        write_image(classes, np.asarray(scene.moving, np.uint8))
 
 
 _worker_job: list[_Job] = []
