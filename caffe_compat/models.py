@@ -32,8 +32,9 @@ def built_in_files(ending: str) -> dict[str, Path]:
 def built_in_models() -> dict[str, Path]:
     """The name of a folder's own model has hyphens for the folder's underscores."""
     models = {name if "/" in name else name.replace("_", "-"): path for name, path in built_in_files("deploy").items()}
-    # Each of the thesis's files serves for training too, so none is called deploy.
-    staged = (path for path in sorted(PROTOTXT.glob("two_stream/*.prototxt")) if not path.stem.endswith("solver"))
+    # Each of the thesis's full-width files serves for training too, so none is called deploy.
+    others = ("solver", "train", "deploy")
+    staged = (path for path in sorted(PROTOTXT.glob("two_stream/*.prototxt")) if not path.stem.endswith(others))
     return models | {f"two_stream/{path.stem}": path for path in staged}
 
 

@@ -113,6 +113,7 @@ def vgg16(
     *,
     prefix: str = "",
     first_pad: int = 1,
+    second_pad: int = 1,
     lr_mults: Sequence[float] = (1, 1, 1, 1, 1),
 ) -> list[str]:
     """VGG-16's convolutions, a stage for each of `widths`, with no pooling after the last. Gives each stage's top."""
@@ -122,7 +123,7 @@ def vgg16(
         if stage > 1:
             bottom = net.add(f"{prefix}pool{stage - 1}", "Pooling", bottom, pool="MAX", kernel_size=2, stride=2)
         for index in range(1, count + 1):
-            pad = first_pad if stage == index == 1 else 1
+            pad = (first_pad, second_pad)[index - 1] if stage == 1 else 1
             bottom = conv(net, f"{prefix}conv{stage}_{index}", bottom, width, pad=pad, **_rates(rate, 2))
             relu(net, bottom, f"{prefix}relu{stage}_{index}")
         tops.append(bottom)

@@ -4,6 +4,7 @@ import math
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from caffe_compat.data.augment import Draw
 from caffe_compat.data.label_losses import losses_reading
 from caffe_compat.data.labels import boundary_label, read_votes
 from caffe_compat.data.samples import Samples
-from caffe_compat.data.scene_source import SceneSource
+from caffe_compat.data.scene_source import Frame, SceneSource
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.truth import read_true_flow
 from caffe_compat.errors import CaffeCompatError, listing
@@ -137,12 +138,12 @@ class SceneSamples(Samples):
             rest = np.zeros((*draw.size, 2), np.float32)
             return FramePair(picture, picture, picture, flow=rest, reverse_flow=rest, backward_flow=rest)
 
-        def frame(path: Path | None, *uses: str) -> tuple[Path, Array] | None:
+        def frame(path: Path | None, *uses: str) -> Frame | None:
             if path and source.needs_neighbour(self.needs & {*uses}):
-                return path, require_size(read_image(path), path, image, scene.image)
+                return path, cache(lambda: require_size(read_image(path), path, image, scene.image))
             return None
 
-        this, following = (scene.image, image), frame(scene.next_image, "next_image", "flow", "reverse_flow")
+        this, following = (scene.image, lambda: image), frame(scene.next_image, "next_image", "flow", "reverse_flow")
         previous = frame(scene.previous_image or scene.next_image, "previous_image", "backward_flow")
         flows = {}
         if "flow" in self.needs:
@@ -153,7 +154,7 @@ class SceneSamples(Samples):
         if "backward_flow" in self.needs and previous:
             flows["backward_flow"] = source.estimated_flow(this, previous)
         neighbours = (
-            draw.picture(neighbour[1], number) if neighbour and need in self.needs else None
+            draw.picture(neighbour[1](), number) if neighbour and need in self.needs else None
             for number, (neighbour, need) in enumerate(((following, "next_image"), (previous, "previous_image")), 1)
         )
         turned = {name: draw.flow(flow) for name, flow in flows.items()}

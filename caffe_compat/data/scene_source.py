@@ -28,7 +28,8 @@ from caffe_compat.media.images import IMAGE_SUFFIXES, image_size, read_image
 from caffe_compat.schema.messages import Message
 
 log = logging.getLogger(__name__)
-Frame = tuple[Path, Picture]
+Frame = tuple[Path, Callable[[], Picture]]
+"""A frame's file, and a function that reads it. Flow from the cache needs no picture."""
 _SIZES_CHECKED = 500
 _VIEW = re.compile(r"^(clean|final|frames_\w+)/|/(left|right)$")
 
@@ -142,7 +143,7 @@ class SceneSource:
 
     def estimated_flow(self, start: Frame, end: Frame) -> Flow:
         recipe = (DIS_METHODS.get(self.estimator), cv2.__version__)
-        return cached_array("flow", recipe, (start[0], end[0]), lambda: dis_flow(start[1], end[1], self.estimator))
+        return cached_array("flow", recipe, (start[0], end[0]), lambda: dis_flow(start[1](), end[1](), self.estimator))
 
     @cached_property
     def _image_folder(self) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from caffe_compat.errors import CaffeCompatError
@@ -26,6 +27,12 @@ def write_scores(path: Path, scores: Scores) -> None:
 
 def read_scores(path: Path) -> Scores:
     return dict(json.loads(read_text(path)))
+
+
+def mean_and_spread(values: Sequence[float], digits: int) -> str:
+    """The mean, with the standard deviation if there are several values."""
+    figures = [fmean(values), stdev(values)] if len(values) > 1 else values
+    return " ± ".join(f"{figure:.{digits}f}" for figure in figures)
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Annotated, Literal
 
 import typer
@@ -11,7 +10,7 @@ import typer
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.prototxt.segnet.write import CAMVID
 from caffe_compat.studies.command import Device, Jobs, Output, run_command
-from caffe_compat.studies.results import Scores, markdown_table, read_scores, write_tables
+from caffe_compat.studies.results import Scores, markdown_table, mean_and_spread, read_scores, write_tables
 from caffe_compat.studies.segnet.runs import DataSet, Run
 
 # By stage, the paper's name for each input.
@@ -53,8 +52,7 @@ def markdown(results: Mapping[Run, Scores]) -> str:
 
 
 def _spread(values: Sequence[float | None]) -> str:
-    known = [100 * value for value in values if value is not None]
-    return f"{fmean(known):.1f} ± {stdev(known):.1f}" if len(known) > 1 else f"{known[0]:.1f}" if known else ""
+    return mean_and_spread([100 * value for value in values if value is not None], 1)
 
 
 def command(

@@ -22,6 +22,21 @@ THESIS_AUGMENTATION = {
     "gamma": {"min": 0.7, "max": 1.5},
     "color": {"min": 0.5, "max": 2},
 }
+LIGHT_AUGMENTATION = {
+    "flip": True,
+    "brightness": 0.04,
+    "contrast": {"min": -0.4, "max": 0.2},
+    "gamma": {"min": 0.7, "max": 1.4},
+    "color": {"min": 0.75, "max": 1.3},
+    "saturation": {"min": 0.3, "max": 1.3},
+    "photometric_share": 0.8,
+}
+SOFT_LINES = {"consensus": 0, "spread": 1.3}
+FLOW_LEVELS = [0.5, 0.7, 1, 1.4]
+PICTURE_SCALE, FLOW_SCALE = 1 / 64, 1 / 4
+"""Of the inputs of a network that is not `like_hed`."""
+PRIOR_LOGIT = -3.5
+"""About the share of the pixels that soft lines cover."""
 _ROLES = {"data": ("IMAGE", 3), "flow": ("FLOW", 2), "rgbflow": ("COLOR_FLOW", 3)}
 _DEPLOYED = {"phase": "TEST", "not_stage": ["val"]}
 _NOT_RESIDUAL = ["vanilla", "selection"]
@@ -30,10 +45,16 @@ _STAGES = "Stages: `objects` for object boundaries in place of motion boundaries
 
 @dataclass(frozen=True)
 class Build:
-    """`width` multiplies VGG-16's channels. `like_hed` keeps the pad, input range and rates that HED's weights need."""
+    """How a network differs from the thesis's."""
 
     width: float = 1
+    """Multiplies VGG-16's channels."""
     like_hed: bool = True
+    """Keeps the pad, input range and rates that HED's weights need."""
+    balanced: bool = True
+    """HED's class-balanced loss and the thesis's augmentation. Otherwise plain cross-entropy on soft lines."""
+    pad_flow: bool = True
+    """Zeros around raw flow look like a boundary. Without them, the second convolution pads for both."""
 
     @property
     def widths(self) -> list[int]:
@@ -42,12 +63,22 @@ class Build:
     def rates(self, lr_mult: float) -> dict[str, Any]:
         return {"param": [{"lr_mult": lr_mult}] * 2} if self.like_hed else {}
 
+    @property
+    def prior(self) -> dict[str, Any]:
+        """For a layer that gives logits. Under the plain loss, a start at 0 would first drive all features down."""
+        return {} if self.balanced else {"bias_filler": {"value": PRIOR_LOGIT}}
+
     def input_info(self, name: str) -> dict[str, Any]:
         info: dict[str, Any] = {"name": name, "role": _ROLES[name][0]} | ({} if name == "flow" else {"mean": HED_MEAN})
-        return info if self.like_hed else info | {"scale": [1 / 4 if name == "flow" else 1 / 64]}
+        return info if self.like_hed else info | {"scale": [FLOW_SCALE if name == "flow" else PICTURE_SCALE]}
 
 
 FULL = Build()
+
+
+def narrow_build(width: float) -> Build:
+    """The settings with which a narrow network learns in minutes."""
+    return Build(width, like_hed=False, balanced=False, pad_flow=False)
 
 
 class _Draft(Draft):
@@ -77,13 +108,15 @@ def _start(name: str, comment: str, inputs: Sequence[str], build: Build) -> _Dra
         ("stage", "OBJECT_BOUNDARIES", {"source": "VSB100"}),
     ):
         data = {**place, "label": [label], "hold_out": 0.1}
+        if not build.balanced:
+            data |= SOFT_LINES | {"flow_level": FLOW_LEVELS}
         net.add(
             "train_scenes",
             "SceneData",
             top=[*inputs, "label"],
             include={"phase": "TRAIN", rule: ["objects"]},
             scene_data_param=data | {"batch_size": 10},
-            augment_param={"crop_size": 320, **THESIS_AUGMENTATION},
+            augment_param={"crop_size": 320, **(THESIS_AUGMENTATION if build.balanced else LIGHT_AUGMENTATION)},
         )
         tested: dict[str, Any] = {"phase": "TEST", "stage": ["val"], "not_stage": []}
         tested[rule] = [*tested[rule], "objects"]
@@ -107,13 +140,14 @@ def _enlarged(
     return net.add(name, "AutoCrop", bottom, like, **rules)
 
 
-def _hed(net: Draft, bottom: str, prefix: str, build: Build) -> tuple[list[str], list[str], str]:
+def _hed(net: Draft, bottom: str, prefix: str, build: Build, raw_flow: bool) -> tuple[list[str], list[str], str]:
     """Each stage's features, the side outputs and their fusion, under the layer names of HED's caffemodel."""
-    features = vgg16(net, bottom, build.widths, prefix=prefix, first_pad=35 if build.like_hed else 1)
+    first, second = (0, 2) if raw_flow and not build.pad_flow else (35 if build.like_hed else 1, 1)
+    features = vgg16(net, bottom, build.widths, prefix=prefix, first_pad=first, second_pad=second)
     net.note("Side outputs and their weighted sum")
     sides = []
     for number, stage in enumerate(features, 1):
-        score = _score(net, f"{prefix}score-dsn{number}", stage, **build.rates(0.1))
+        score = _score(net, f"{prefix}score-dsn{number}", stage, **build.prior, **build.rates(0.1))
         factor, name = 2 ** (number - 1), f"{prefix}upscore-dsn{number}"
         sides.append(_enlarged(net, name, score, factor, bottom, upsampler=f"{prefix}upsample_{factor}"))
     stacked, evenly = net.add(f"{prefix}concat", "Concat", *sides), {"type": "constant", "value": 0.2}
@@ -124,14 +158,17 @@ def _hed(net: Draft, bottom: str, prefix: str, build: Build) -> tuple[list[str],
     )
 
 
-def _loss(net: Draft, name: str, logits: str, **rules: Any) -> None:
-    rules = rules or {"exclude": _DEPLOYED}
-    net.add(name, "WeightedSigmoidCrossEntropyLoss", logits, "label", **rules)
+def add_loss(net: Draft, name: str, logits: str, build: Build, **settings: Any) -> None:
+    if build.balanced:
+        net.add(name, "WeightedSigmoidCrossEntropyLoss", logits, "label", **settings)
+    else:
+        mean = {"ignore_label": 255, "normalization": "VALID"}
+        net.add(name, "SigmoidCrossEntropyLoss", logits, "label", loss_param=mean, **settings)
 
 
-def _finish(net: Draft, logits: str) -> Draft:
+def _finish(net: Draft, logits: str, build: Build) -> Draft:
     net.note("The result")
-    _loss(net, "loss", logits)
+    add_loss(net, "loss", logits, build, exclude=_DEPLOYED)
     net.add("boundaries", "Sigmoid", logits, include=_DEPLOYED)
     return net
 
@@ -140,11 +177,11 @@ def stream(source: str, build: Build = FULL) -> Draft:
     """HED on one of `data` (the frame), `flow` and `rgbflow`."""
     name = "Spatial stream" if source == "data" else f"Dynamic stream on {source}"
     net = _start(name, f"{_STAGES}.", [source], build)
-    _, sides, fused = _hed(net, source, "", build)
+    _, sides, fused = _hed(net, source, "", build, source == "flow")
     net.note("The solver's graduated_dsn fades these out.")
     for number, side in enumerate(sides, 1):
-        _loss(net, f"side_loss{number}", side)
-    return _finish(net, fused)
+        add_loss(net, f"side_loss{number}", side, build, exclude=_DEPLOYED)
+    return _finish(net, fused, build)
 
 
 def _decoder(net: Draft, spatial: Sequence[str], dynamic: Sequence[str], prefix: str, build: Build) -> list[str]:
@@ -159,18 +196,32 @@ def _decoder(net: Draft, spatial: Sequence[str], dynamic: Sequence[str], prefix:
     return levels
 
 
+def _decoded(net: Draft, frame: str, flow: str, prefix: str, build: Build) -> tuple[str, list[str], list[str]]:
+    """The decoder's last features at the frame's size, the streams' own logits, and the decoder's levels."""
+    net.note("THE SPATIAL STREAM")
+    spatial, _, static = _hed(net, frame, prefix, build, False)
+    net.note("THE DYNAMIC STREAM")
+    dynamic, _, moving = _hed(net, flow, prefix + DYNAMIC, build, flow == f"{prefix}flow")
+    levels = _decoder(net, spatial, dynamic, prefix, build)
+    return _enlarged(net, f"{prefix}decoder", levels[-1], 1, frame), [static, moving], levels
+
+
+def residual_fusion(net: Draft, build: Build) -> tuple[str, list[str]]:
+    """Adds motion boundaries from `data` and `flow`, with no stages. Gives the logits, and the streams' own."""
+    last, streams, _ = _decoded(net, "data", "flow", "", build)
+    net.note("Residual fusion: the decoder corrects the dynamic stream's logits.")
+    residual = _score(net, "residual_motion", last, **build.rates(0.1))
+    return net.add("correct_motion", "Eltwise", streams[1], residual, top="logits"), streams
+
+
 def _fused(net: Draft, frame: str, flow: str, prefix: str, build: Build) -> tuple[str, list[str], list[str]]:
     """The logits, the streams' own logits, and the decoder's features."""
-    net.note("THE SPATIAL STREAM")
-    spatial, _, static = _hed(net, frame, prefix, build)
-    net.note("THE DYNAMIC STREAM")
-    dynamic, _, moving = _hed(net, flow, prefix + DYNAMIC, build)
-    levels = _decoder(net, spatial, dynamic, prefix, build)
-    last, logits = _enlarged(net, f"{prefix}decoder", levels[-1], 1, frame), f"{prefix}logits"
+    last, (static, moving), levels = _decoded(net, frame, flow, prefix, build)
+    logits = f"{prefix}logits"
 
     # Each fusion's weights have a name of their own, so they cannot be run under the wrong stage.
     net.note("Vanilla fusion: the decoder predicts the boundaries.")
-    _score(net, f"{prefix}vanilla", last, top=logits, include={"stage": ["vanilla"]}, **build.rates(0.1))
+    _score(net, f"{prefix}vanilla", last, top=logits, include={"stage": ["vanilla"]}, **build.prior, **build.rates(0.1))
     net.note("Selection fusion: the decoder masks each stream's logits, and the larger product wins.")
     rule: dict[str, Any] = {"include": {"stage": ["selection"]}}
     masks = _score(net, f"{prefix}selection", last, 2, bias_filler={"value": 1}, **rule, **build.rates(0.01))
@@ -214,14 +265,14 @@ def fusion(encoding: str, build: Build = FULL, shrinks: Sequence[int] = ()) -> D
     net.note("Side outputs in the decoder")
     rule = {"phase": "TRAIN", "stage": ["sides"]}
     for level, features in zip((5, 4, 3, 2), levels, strict=False):
-        score = _score(net, f"decoder{level}_score", features, include=rule, **build.rates(0.1))
+        score = _score(net, f"decoder{level}_score", features, include=rule, **build.prior, **build.rates(0.1))
         side = _enlarged(net, f"decoder{level}_side", score, 2 ** (level - 1), "data", include=rule)
-        _loss(net, f"side_loss{level}", side, include=rule)
+        add_loss(net, f"side_loss{level}", side, build, include=rule)
     net.note("Each stream's own answer, for --blob")
     for kind, own in zip(("spatial", "dynamic"), streams, strict=True):
         net.add(kind, "Sigmoid", own, include=_DEPLOYED)
     net.add("unused", "Silence", *unused, top=[])
-    return _finish(net, logits)
+    return _finish(net, logits, build)
 
 
 def network_files(build: Build = FULL) -> dict[str, object]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from caffe_compat.prototxt.draft import message_text
+from caffe_compat.prototxt.two_stream import shipped
 from caffe_compat.prototxt.two_stream.networks import DYNAMIC, STREAM_LAYERS, fusion, network_files
 from caffe_compat.schema.messages import pb
 
@@ -80,4 +81,4 @@ def _solvers(task: str) -> Iterable[tuple[str, str]]:
 
 def files() -> dict[str, object]:
     networks = network_files() | {"multiscale_flow.prototxt": fusion("flow", shrinks=[2])}
-    return networks | dict(_solvers("motion")) | dict(_solvers("objects"))
+    return networks | dict(_solvers("motion")) | dict(_solvers("objects")) | shipped.files()

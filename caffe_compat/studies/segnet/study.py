@@ -21,10 +21,10 @@ from caffe_compat.media.images import read_map
 from caffe_compat.models import ModelSource
 from caffe_compat.net import Net, laid_out
 from caffe_compat.schema.definition import Definition, read_definition
+from caffe_compat.studies.narrowing import fit_narrow_encoder
 from caffe_compat.studies.results import Scores, record_settings, write_scores
 from caffe_compat.studies.scheduler import Task, run_tasks
 from caffe_compat.studies.segnet.arrays import InMemoryFeed, labelled_scenes, load_array, write_arrays
-from caffe_compat.studies.segnet.narrowing import fit_narrow_encoder
 from caffe_compat.studies.segnet.runs import DataSet, Run
 from caffe_compat.training.class_weights import median_frequency_weights
 from caffe_compat.training.nets import apply_changes

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 HED, FLOWMB, FOREST = "hed", "flowmb", "forest"
+NARROWED, DIFFERENCES = "narrowed", "differences"
+"""Weights that are made without training: HED at the study's width, and a first layer for raw flow."""
 
 
 class Data(NamedTuple):
@@ -35,6 +37,8 @@ class Lesson(NamedTuple):
 
     data: Data
     flow: str = ""
+    video: Data | None = None
+    """Real video to mix in."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,17 @@ class Training:
     length: float = 1
     """As a share of the usual number of iterations, which its lessons divide evenly."""
     freeze: Sequence[str] = ()
-    """The layers of the stream that a fusion keeps as it is."""
+    repeat: int = 0
+    """Added to the study's seed."""
+
+    @property
+    def is_fusion(self) -> bool:
+        return self.network.startswith("fusion")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One score in a table: a training's weights on a test set, and the thesis's figure for it."""
+    """A training's score on a test set, and the thesis's figure. A table averages those of one row and test."""
 
     table: str
     row: str
@@ -80,3 +89,11 @@ class Plan:
     """What HED learns from, unless its weights are given."""
     forest: Path | None = None
     """The weights of a structured forest, for the row of the thesis's baseline."""
+    motion_video: Data | None = None
+    """Real video that is mixed into `motion_train`."""
+    seeds: int = 3
+    """How often each fusion is trained."""
+    narrowed: bool = False
+    """Whether HED starts from the weights NARROWED."""
+    differences: bool = False
+    """Whether the first layer on raw flow is fixed to the weights DIFFERENCES."""

@@ -17,8 +17,8 @@ from caffe_compat.models import ModelSource
 from caffe_compat.prototxt.segnet.tables import markdown
 from caffe_compat.prototxt.segnet.write import CAMVID
 from caffe_compat.schema.messages import pb
+from caffe_compat.studies.narrowing import fit_narrow_encoder
 from caffe_compat.studies.segnet.arrays import InMemoryFeed
-from caffe_compat.studies.segnet.narrowing import fit_narrow_encoder
 from caffe_compat.studies.segnet.runs import DataSet, Run
 from caffe_compat.studies.segnet.study import Study
 
