@@ -26,6 +26,9 @@ def command(
     classes: Annotated[
         Path | None, typer.Option("--classes", help="A line for each class: its name, and optionally #rrggbb.")
     ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Also print a box for each object, as `predict` does.")
+    ] = False,
     gap: frames.Gap = 1,
     cues: frames.CueOptions,
     network: frames.NetworkOptions,
@@ -41,4 +44,4 @@ def command(
 
     job = files.job(commands.MAP_SUFFIXES, format)
     segmenter = Segmenter(loading.source(model, weights), classes=classes, **network.keywords(), gap=gap, **vars(cues))
-    commands.segment(job, segmenter, color, overlay, legend)
+    commands.segment(job, segmenter, color, overlay, legend, as_json)

@@ -1,7 +1,7 @@
 """Scores of label maps: accuracy and IoU, over whole pictures and near true boundaries."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +64,8 @@ class LabelScores:
     band: Confusion
     band_width: int
     images: int
+    region_overlap: float | None = None
+    """With two classes, DAVIS's J: the second one's IoU, averaged over the pictures. Rightly finding none scores 1."""
 
     def summary(self) -> dict[str, Any]:
         """What `evaluate --json` prints. A score that is not defined is None."""
@@ -75,6 +77,7 @@ class LabelScores:
             "global_average": number(self.whole.global_average),
             "class_average": number(self.whole.class_average),
             "mean_IoU": number(self.whole.mean_iou),
+            **({} if self.region_overlap is None else {"J": self.region_overlap}),
             "band_accuracy": number(self.band.global_average),
             "band_mean_IoU": number(self.band.mean_iou),
             "band_width": self.band_width,
@@ -129,10 +132,9 @@ def sum_tallies(
     tallies: Iterable[Tally], classes: int | Sequence[str] | None, ignore: Sequence[int], band: int
 ) -> LabelScores:
     total: Tally = Counter()
-    images = 0
+    tallies = list(tallies)
     for tally in tallies:
         total.update(tally)
-        images += 1
     if not total:
         raise CaffeCompatError("there are no maps to score")
     keys, pixels = np.array(list(total), np.int64), np.array(list(total.values()))
@@ -156,7 +158,20 @@ def sum_tallies(
     np.add.at(matrices, (in_band, position[true], position[predicted]), pixels[scored])
     names = [classes[label] if isinstance(classes, Sequence) else str(label) for label in labels.tolist()]
     names = [name if names.count(name) == 1 else f"{name} ({label})" for name, label in zip(names, labels, strict=True)]
-    return LabelScores(names, Confusion(matrices.sum(0)), Confusion(matrices[1]), band, images)
+    overlap = None
+    if labels.size == 2:
+        places = dict(zip(total, position[keys[:, :2]].tolist(), strict=True))
+        overlap = float(np.mean([_overlap(tally, places) for tally in tallies]))
+    return LabelScores(names, Confusion(matrices.sum(0)), Confusion(matrices[1]), band, len(tallies), overlap)
+
+
+def _overlap(tally: Tally, places: Mapping[tuple[int, int, bool], list[int]]) -> float:
+    """The IoU of the second of two classes. `places` has each key's true and predicted class, or 2 for none."""
+    matrix = np.zeros((3, 3))
+    for key, pixels in tally.items():
+        matrix[*places[key]] += pixels
+    union = matrix[1].sum() + matrix[0, 1]
+    return float(matrix[1, 1] / union) if union else 1.0
 
 
 def _as_labels(labels: NDArray[Any], what: str) -> NDArray[np.int64]:

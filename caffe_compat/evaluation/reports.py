@@ -25,6 +25,7 @@ _HEADINGS = {
     "threshold": "ODS threshold",
     "global_average": "Global avg.",
     "class_average": "Class avg.",
+    "J": "J",
     "mean_IoU": "Mean IoU",
     "band_accuracy": "Band accuracy",
     "band_mean_IoU": "Band mean IoU",

@@ -8,6 +8,7 @@ from caffe_compat.files import write_text
 from caffe_compat.inference.detector import Detector
 from caffe_compat.inference.frame_model import FrameModel, Result
 from caffe_compat.inference.jobs import Job
+from caffe_compat.inference.records import Records
 from caffe_compat.inference.running import FrameTask, run
 from caffe_compat.inference.segmenter import Segmenter
 from caffe_compat.inference.shots import Shot
@@ -43,9 +44,14 @@ def detect(job: Job, detector: Detector, overlay: bool = False, invert: bool = F
 
 
 def segment(
-    job: Job, segmenter: Segmenter, color: bool = False, overlay: bool = False, legend: Path | None = None
+    job: Job,
+    segmenter: Segmenter,
+    color: bool = False,
+    overlay: bool = False,
+    legend: Path | None = None,
+    as_json: bool = False,
 ) -> None:
-    """Class numbers, unless colours are asked for or the format would blur the numbers."""
+    """Class numbers, unless colours are asked for or the format would blur the numbers. `as_json` prints boxes."""
     if job.suffix == ".npy" and (color or overlay):
         raise CaffeCompatError("npy files hold class numbers; --color and --overlay need a picture or video format")
     colored = color or overlay or job.side_by_side or job.is_video or job.suffix == ".jpg"
@@ -54,9 +60,12 @@ def segment(
 
     def compute(shot: Shot) -> Array:
         labels = segmenter.process(shot)
+        if as_json:
+            records.add(shot, segmenter.objects(labels))
         return segmenter.picture(labels, shot.frame.image if overlay else None) if colored else labels
 
-    run(job, _task(segmenter, compute, write_image if colored or job.suffix == ".npy" else write_labels))
+    with (records := Records(job.clips)).printed(as_json):
+        run(job, _task(segmenter, compute, write_image if colored or job.suffix == ".npy" else write_labels))
     if legend:
         write_image(legend, segmenter.legend())
 

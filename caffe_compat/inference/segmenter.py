@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
 from caffe_compat.backends.base import Precision
@@ -18,6 +19,8 @@ from caffe_compat.media.pictures import Color, blend, legend, palette
 from caffe_compat.models import ModelSource
 
 MAX_CLASSES = 2**16
+# As a share of the frame: 200 pixels of 854x480. Smaller regions get no box.
+_SMALLEST_OBJECT = 0.0005
 _CLASS_LINE = re.compile(r"(.*?)[\s,;]*(#[0-9a-fA-F]{6})?")
 
 
@@ -57,6 +60,25 @@ class Segmenter(FrameModel):
         """A result in the colours of the legend, blended `over` its frame if given."""
         colored = self._colors_for(labels).take(labels, axis=0)
         return colored if over is None else blend(over, colored)
+
+    def objects(self, labels: Labels) -> list[dict[str, Any]]:
+        """The connected regions of a result, largest first, each with its `class`, `label`, `pixels` and `box`.
+
+        A box is [x0, y0, x1, y1], with x1 and y1 just outside it. Specks and the background, class 0 if it has that
+        name or there are only two classes, are left out.
+        """
+        has_background = len(self._colors) == 2 or self.names[0].lower() == "background"
+        found = []
+        for number in np.flatnonzero(np.bincount(labels.ravel())).tolist():
+            if number or not has_background:
+                name = (self.names[number] if number < len(self.names) else "") or str(number)
+                regions = cv2.connectedComponentsWithStats((labels == number).view(np.uint8))[2][1:]
+                found += [
+                    {"class": number, "label": name, "pixels": pixels, "box": [x, y, x + width, y + height]}
+                    for x, y, width, height, pixels in regions.tolist()
+                    if pixels >= _SMALLEST_OBJECT * labels.size
+                ]
+        return sorted(found, key=lambda each: -each["pixels"])
 
     def legend(self) -> Picture:
         """Each class's colour and name. Where the model does not tell their number, it covers those seen so far."""

@@ -3,6 +3,7 @@ import pytest
 from scipy import ndimage
 
 from caffe_compat.data.layouts import read_scenes
+from caffe_compat.data.synthetic.camera import encoded
 from caffe_compat.data.synthetic.motion import Motion, about, tilted
 from caffe_compat.data.synthetic.photos import find_photos
 from caffe_compat.data.synthetic.render import Sprite, render
@@ -109,3 +110,22 @@ def test_several_processes_make_the_same_scenes(cli, tmp_path):
         assert run.status == 0, run.err
     for one, two in zip(*(read_scenes(tmp_path / name) for name in "12"), strict=True):
         assert one.next_image.read_bytes() == two.next_image.read_bytes()
+
+
+@pytest.mark.parametrize("subjects", [False, True])
+def test_the_mask_covers_what_moves_before_a_still_camera(subjects):
+    scenes = [Synthesizer((), SIZE, "rigid-2d", subjects=subjects).scene(index) for index in range(40)]
+    still = [scene for scene in scenes if not scene.flow[scene.objects == 0].any()]
+    assert {bool(scene.moving.any()) for scene in still} == {True, False}
+    for scene in still:
+        speed = np.linalg.norm(scene.flow, axis=-1)
+        assert (speed[scene.moving] > 0).all()
+        assert np.mean(speed[~scene.moving] > 0.5) < 0.005
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_compressed_frames_keep_their_order_and_an_odd_size(count):
+    frames = [np.full((33, 47, 3), colour, np.uint8) for colour in ((200, 30, 30), (30, 200, 30), (30, 30, 200))][
+        :count
+    ]
+    np.testing.assert_allclose(encoded(np.random.default_rng(0), frames), frames, atol=12)

@@ -64,3 +64,11 @@ def test_scores_that_are_not_defined_are_none():
 def test_bad_labels_are_refused(predicted, true, options, message):
     with pytest.raises(CaffeCompatError, match=message):
         score_labels([predicted], [true], **options)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_j_is_the_mean_of_each_pictures_overlap(white):
+    truths = np.array([[[1, 1, 1, 1, 0, 0]], [[0, 0, 0, 0, 0, 1]], [[0] * 6], [[0] * 6]]) * white
+    found = np.array([[[0, 1, 1, 1, 1, 0]], [[0, 0, 0, 0, 1, 1]], [[0] * 6], [[1, 0, 0, 0, 0, 0]]])
+    assert score_labels(found, truths).summary()["J"] == pytest.approx((3 / 5 + 1 / 2 + 1 + 0) / 4)
+    assert "J" not in score_labels([np.array([[0, 1, 2]])], [np.array([[0, 1, 2]])]).summary()

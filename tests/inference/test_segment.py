@@ -1,3 +1,5 @@
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -33,6 +35,21 @@ def test_label_maps_from_scores_or_an_argmax(cli, prototxt, picture, save, tmp_p
         == 0
     )
     assert np.array_equal(Image.open("out/a.png"), picture[..., ::-1].argmax(2))
+
+
+def test_json_has_a_box_for_each_region_but_specks_and_the_background(cli, prototxt, save, tmp_path):
+    picture = np.full((100, 120, 3), (0, 0, 200), np.uint8)
+    picture[10:30, 5:45] = picture[60:70, 100:120] = picture[90, 2] = (0, 255, 0)
+    picture[40:60, 50:70] = (255, 0, 0)
+    (tmp_path / "names.txt").write_text("Background\ngreen\nred\n")
+    options = "--model", prototxt(STRONGEST), "--classes", "names.txt", "--json"
+    found = json.loads(cli("segment", save(tmp_path / "a.png", picture), "-o", "out", *options).out)
+    assert [entry["file"] for entry in found] == [str(tmp_path / "a.png")]
+    assert found[0]["predictions"] == [
+        {"class": 1, "label": "green", "pixels": 800, "box": [5, 10, 45, 30]},
+        {"class": 2, "label": "red", "pixels": 400, "box": [50, 40, 70, 60]},
+        {"class": 1, "label": "green", "pixels": 200, "box": [100, 60, 120, 70]},
+    ]
 
 
 def test_coarse_scores_are_resized_before_they_are_compared(prototxt, picture):

@@ -37,6 +37,14 @@ def test_balanced_loss_leaves_other_labels_out_of_loss_balance_and_gradient(sett
     assert torch.autograd.grad(loss, logits)[0].flatten().tolist() == pytest.approx(expected, rel=1e-5)
 
 
+def test_soft_jaccard_loss_averages_over_the_images_that_hold_an_object():
+    probabilities = torch.tensor([[0.5, 0.25, 0.75, 0.9], [0.2, 0.8, 0.5, 0.5], [0.9, 0.9, 0.9, 0.9]])
+    labels = torch.tensor([[1.0, 0, 1, 255], [0, 1, 0, 0], [0, 0, 0, 0]])
+    text = layer("SoftJaccardLoss", "x label", "y", "loss_param { ignore_label: 255 }")
+    loss = run(text, x=probabilities.logit(), label=labels)
+    assert loss.item() == pytest.approx(1 - (1.25 / 2.25 + 0.8 / 2.2) / 2)
+
+
 def test_a_label_outside_the_classes_is_refused():
     with pytest.raises(CaffeCompatError, match=r"layer 'y'.*label 255 is outside 0 to 2.*ignore_label"):
         run(layer("SoftmaxWithLoss", "x label"), x=noise(2, 3), label=torch.tensor([1, 255]))

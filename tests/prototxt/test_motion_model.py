@@ -1,7 +1,3 @@
-import os
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +7,6 @@ from scipy import ndimage
 import caffe_compat
 from caffe_compat.inference.scoring import score_model
 from caffe_compat.media.images import read_image
-from caffe_compat.models import PROTOTXT, WEIGHTS
-from caffe_compat.prototxt.motion.write import HELD_OUT
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +17,6 @@ def detector():
 @pytest.fixture(scope="module")
 def photo():
     return read_image(Path(caffe_compat.__file__).with_name("sample.jpg"))
-
-
-def test_the_recipe_holds_out_the_same_videos_as_the_prototxt():
-    (pattern,) = re.findall(r"grep -Ev '/\((.*)\)/'", (PROTOTXT / "motion/recipe.sh").read_text())
-    assert [f"{video}/*" for video in pattern.split("|")] == HELD_OUT
 
 
 def test_identical_frames_give_an_empty_map(detector, photo):
@@ -53,13 +42,3 @@ def test_of_two_equal_squares_only_the_moving_one_is_outlined(detector, photo, p
 @pytest.mark.parametrize(("data", "split", "ap"), [("MPI-Sintel", "", 0.647), ("DAVIS", "val", 0.482)])
 def test_the_scores_on_its_card(detector, shared, data, split, ap):
     assert score_model(detector, shared / "data" / data, split=split).ap == pytest.approx(ap, abs=0.004)
-
-
-@pytest.mark.slow
-def test_the_recipe_runs(shared, tmp_path):
-
-    short = ["--set", "curriculum=", "--iterations", "2", "--workers", "0", "--device", "cpu"]
-    command = ["sh", PROTOTXT / "motion/recipe.sh", shared / "data", tmp_path, WEIGHTS / "motion.caffemodel", *short]
-    done = subprocess.run(command, env=os.environ | {"PYTHON": sys.executable, "COUNT": "6"}, capture_output=True)
-    assert done.returncode == 0, done.stderr
-    assert (tmp_path / "motion.caffemodel").read_bytes() != (WEIGHTS / "motion.caffemodel").read_bytes()

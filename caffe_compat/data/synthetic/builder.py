@@ -280,8 +280,9 @@ class SceneBuilder:
         elif kind < 0.8:
             outlines = [self._strand(centre, angle + rng.normal(0, 0.7), 2 * radius, width) for _ in range(count + 2)]
         else:
-            spots = centre + rng.normal(0, radius, (count + 2, 2))
-            self._add_parts([([shapes.polygon(rng, spot, 2 * width + 2)], self._motion(spot, 20)) for spot in spots])
+            for spot in centre + rng.normal(0, radius, (count + 2, 2)):
+                self.owners += 1
+                self._add_parts([([shapes.polygon(rng, spot, 2 * width + 2)], self._motion(spot, 20))])
             return
         self._add_parts([(outlines, self._motion(centre, 2 * radius, still=0.35))])
 

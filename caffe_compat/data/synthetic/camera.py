@@ -21,7 +21,7 @@ def _relit(rng: np.random.Generator, frame: Array) -> Array:
     return cv2.multiply(frame, cv2.cvtColor(gain, cv2.COLOR_GRAY2RGB), scale=1 / 128)
 
 
-def _encoded(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
+def encoded(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
     """The frames after H.264, whose blocks stand still, shift or jump where the scene does not."""
     import av
 
@@ -71,4 +71,4 @@ def film(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
             packed = cv2.imencode(".jpg", frame, (cv2.IMWRITE_JPEG_QUALITY, quality))[1]
             frame = np.asarray(cv2.imdecode(packed, cv2.IMREAD_COLOR))
         filmed.append(frame)
-    return _encoded(rng, filmed) if not quality and rng.random() < 0.5 else filmed
+    return encoded(rng, filmed) if not quality and rng.random() < 0.5 else filmed
