@@ -63,10 +63,10 @@ class Build:
     def rates(self, lr_mult: float) -> dict[str, Any]:
         return {"param": [{"lr_mult": lr_mult}] * 2} if self.like_hed else {}
 
-    @property
-    def prior(self) -> dict[str, Any]:
-        """For a layer that gives logits. Under the plain loss, a start at 0 would first drive all features down."""
-        return {} if self.balanced else {"bias_filler": {"value": PRIOR_LOGIT}}
+    def scoring(self, lr_mult: float, bias: float = 0) -> dict[str, Any]:
+        """For a layer that scores features. Under the plain loss, a start near zero makes the features blow up."""
+        start = {"weight_filler": {"type": "xavier"}} | ({"bias_filler": {"value": bias}} if bias else {})
+        return ({} if self.balanced else start) | self.rates(lr_mult)
 
     def input_info(self, name: str) -> dict[str, Any]:
         info: dict[str, Any] = {"name": name, "role": _ROLES[name][0]} | ({} if name == "flow" else {"mean": HED_MEAN})
@@ -147,7 +147,7 @@ def _hed(net: Draft, bottom: str, prefix: str, build: Build, raw_flow: bool) -> 
     net.note("Side outputs and their weighted sum")
     sides = []
     for number, stage in enumerate(features, 1):
-        score = _score(net, f"{prefix}score-dsn{number}", stage, **build.prior, **build.rates(0.1))
+        score = _score(net, f"{prefix}score-dsn{number}", stage, **build.scoring(0.1, PRIOR_LOGIT))
         factor, name = 2 ** (number - 1), f"{prefix}upscore-dsn{number}"
         sides.append(_enlarged(net, name, score, factor, bottom, upsampler=f"{prefix}upsample_{factor}"))
     stacked, evenly = net.add(f"{prefix}concat", "Concat", *sides), {"type": "constant", "value": 0.2}
@@ -210,7 +210,7 @@ def residual_fusion(net: Draft, build: Build) -> tuple[str, list[str]]:
     """Adds motion boundaries from `data` and `flow`, with no stages. Gives the logits, and the streams' own."""
     last, streams, _ = _decoded(net, "data", "flow", "", build)
     net.note("Residual fusion: the decoder corrects the dynamic stream's logits.")
-    residual = _score(net, "residual_motion", last, **build.rates(0.1))
+    residual = _score(net, "residual_motion", last, **build.scoring(0.1))
     return net.add("correct_motion", "Eltwise", streams[1], residual, top="logits"), streams
 
 
@@ -221,17 +221,17 @@ def _fused(net: Draft, frame: str, flow: str, prefix: str, build: Build) -> tupl
 
     # Each fusion's weights have a name of their own, so they cannot be run under the wrong stage.
     net.note("Vanilla fusion: the decoder predicts the boundaries.")
-    _score(net, f"{prefix}vanilla", last, top=logits, include={"stage": ["vanilla"]}, **build.prior, **build.rates(0.1))
+    _score(net, f"{prefix}vanilla", last, top=logits, include={"stage": ["vanilla"]}, **build.scoring(0.1, PRIOR_LOGIT))
     net.note("Selection fusion: the decoder masks each stream's logits, and the larger product wins.")
     rule: dict[str, Any] = {"include": {"stage": ["selection"]}}
-    masks = _score(net, f"{prefix}selection", last, 2, bias_filler={"value": 1}, **rule, **build.rates(0.01))
+    masks = _score(net, f"{prefix}selection", last, 2, bias_filler={"value": 1}, **rule, **build.scoring(0.01))
     net.add(f"{prefix}select", "MaxSelection", masks, static, moving, top=logits, **rule)
     net.note("Residual fusion: the decoder corrects the logits of the stream whose task this is.")
     for task, own, stages in (
         ("motion", moving, {"not_stage": [*_NOT_RESIDUAL, "objects"]}),
         ("objects", static, {"stage": ["objects"], "not_stage": _NOT_RESIDUAL}),
     ):
-        residual = _score(net, f"{prefix}residual_{task}", last, include=stages, **build.rates(0.1))
+        residual = _score(net, f"{prefix}residual_{task}", last, include=stages, **build.scoring(0.1))
         net.add(f"{prefix}correct_{task}", "Eltwise", own, residual, top=logits, include=stages)
     return logits, [static, moving], levels
 
@@ -265,7 +265,7 @@ def fusion(encoding: str, build: Build = FULL, shrinks: Sequence[int] = ()) -> D
     net.note("Side outputs in the decoder")
     rule = {"phase": "TRAIN", "stage": ["sides"]}
     for level, features in zip((5, 4, 3, 2), levels, strict=False):
-        score = _score(net, f"decoder{level}_score", features, include=rule, **build.prior, **build.rates(0.1))
+        score = _score(net, f"decoder{level}_score", features, include=rule, **build.scoring(0.1, PRIOR_LOGIT))
         side = _enlarged(net, f"decoder{level}_side", score, 2 ** (level - 1), "data", include=rule)
         add_loss(net, f"side_loss{level}", side, build, include=rule)
     net.note("Each stream's own answer, for --blob")

@@ -33,10 +33,8 @@ def table_trainings(plan: Plan) -> list[Training]:
 
 
 def _on_differences(training: Training) -> Training:
-    if not training.network.endswith("_flow"):
-        return training
-    first = f"{DYNAMIC if training.is_fusion else ''}conv1_1"
-    return replace(training, starts=training.starts or (("", DIFFERENCES),), freeze=[*training.freeze, first])
+    is_new = training.network == "dynamic_flow" and not training.starts
+    return replace(training, starts=(("", DIFFERENCES),)) if is_new else training
 
 
 def _seed_names(name: str, seeds: int) -> list[str]:

@@ -5,7 +5,6 @@ from typing import Any
 from caffe_compat.prototxt.blocks import adamw
 from caffe_compat.prototxt.draft import Draft, message_text
 from caffe_compat.prototxt.two_stream.networks import (
-    DYNAMIC,
     FLOW_LEVELS,
     LIGHT_AUGMENTATION,
     SOFT_LINES,
@@ -47,23 +46,20 @@ def train(build: Build = BUILD) -> Draft:
     davis: dict[str, Any] = {"source": "$DAVIS", "split": "train"}
     wider = {"rotate": 20, "scale": {"min": 0.6, "max": 1.3}, "stretch": {"min": 0.8, "max": 1.25}}
     turned = {"rotate": 25, "scale": {"min": 0.85, "max": 1.3}}
-    # `dis-fine` takes four times as long as `dis`, so only four in ten scenes and frames get it.
-    some = {"only": ["*[0358]"]}
     mix = [
-        {"source": "$SCENES", "weight": 0.28, "flow": "dis"},
-        {"source": "$SCENES", "weight": 0.07, "flow": "dis", "augment_param": {"flip_vertical": True}},
-        {"source": "$SCENES", "weight": 0.22, **some, "augment_param": {"flip_vertical": True}},
-        {"source": "$SCENES", "weight": 0.22, **some, "augment_param": turned},
-        {**davis, "weight": 0.2, **some, "augment_param": wider},
+        {"source": "$SCENES", "weight": 0.55, "augment_param": {"flip_vertical": True}},
+        {"source": "$SCENES", "weight": 0.22, "augment_param": turned},
+        # Neighbouring frames are much alike, and each costs an estimate of its flow.
+        {**davis, "weight": 0.22, "only": ["*[05]"], "augment_param": wider},
         {**davis, "weight": 0.01, "still": True},
     ]
-    data = {"batch_size": 12, "mix": mix, "label": ["MOTION_BOUNDARIES"], "flow_level": FLOW_LEVELS, **SOFT_LINES}
+    data = {"batch_size": 3, "mix": mix, "label": ["MOTION_BOUNDARIES"], "flow_level": FLOW_LEVELS, **SOFT_LINES}
     net.add(
         "scenes",
         "SceneData",
         top=["data", "flow", "label"],
-        scene_data_param=data | {"crop_sizes": 8},
-        augment_param={"crop_size": 256, **LIGHT_AUGMENTATION},
+        scene_data_param=data | {"crop_sizes": 16},
+        augment_param={"crop_size": 160, **LIGHT_AUGMENTATION},
     )
     logits, streams = residual_fusion(net, build)
     net.note("Each stream also has to answer alone.")
@@ -74,19 +70,23 @@ def train(build: Build = BUILD) -> Draft:
 
 
 def files() -> dict[str, object]:
+    larger = ["scenes.scene_data_param.batch_size=2", "scenes.augment_param.crop_size=256"]
     solver = message_text(
         pb.SolverParameter,
-        "Sized for a GPU. The first layer on the flow keeps the differences that start.py gives it.",
+        "Sized for one CPU core. The spatial stream is trained already, and learns at a quarter of the rate.\n"
+        "The second stage has larger crops, for the layers that see furthest.",
         net="train.prototxt",
         **adamw(base_lr=0.001, weight_decay=0.05),
-        freeze=[f"{DYNAMIC}conv1_1"],
-        max_iter=20_000,
-        average_share=0.15,
+        set=["conv*.param=[{ lr_mult: 0.25 }, { lr_mult: 0.25 }]"],
         precision="fast",
         random_seed=1,
         display=200,
         average_loss=200,
-        snapshot=2000,
+        snapshot=500,
         snapshot_prefix="two-stream",
+        curriculum=[
+            {"name": "learn", "max_iter": 5000, "solver": {"final_lr_ratio": 0.3}},
+            {"name": "widen", "base_lr": 0.0003, "max_iter": 1200, "solver": {"average_share": 0.4, "set": larger}},
+        ],
     )
     return {"deploy.prototxt": deploy(), "train.prototxt": train(), "solver.prototxt": solver}

@@ -23,6 +23,8 @@ from caffe_compat.prototxt.two_stream.networks import (
 from caffe_compat.schema.messages import pb
 
 _CROP = 160
+# HED's logits come from a balanced loss, and are far too sure for the plain one.
+_SOFTENING = 0.4
 
 
 def narrowed_hed(file: Path, build: Build, source: str, split: str = "", crops: int = 64) -> Weights:
@@ -40,9 +42,9 @@ def narrowed_hed(file: Path, build: Build, source: str, split: str = "", crops: 
     cut = np.stack([augmenter.draw(rng, picture.shape).picture(picture) for picture in pictures])
     batch = torch.tensor(cut[..., ::-1] - np.float32(HED_MEAN)).permute(0, 3, 1, 2)
     narrow = fit_narrow_hed(hed, build.widths, batch, PICTURE_SCALE)
-    if not build.balanced:  # HED's logits are for boundaries that are as common as all other pixels together
-        for stage in range(1, 6):
-            narrow.blobs[f"score-dsn{stage}"][1] += PRIOR_LOGIT
+    for name in () if build.balanced else (f"score-dsn{stage}" for stage in range(1, 6)):
+        filters, bias = narrow.blobs[name]
+        narrow.blobs[name] = [filters * _SOFTENING, bias * _SOFTENING + PRIOR_LOGIT]
     return narrow
 
 

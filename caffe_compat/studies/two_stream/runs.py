@@ -96,4 +96,4 @@ class Plan:
     narrowed: bool = False
     """Whether HED starts from the weights NARROWED."""
     differences: bool = False
-    """Whether the first layer on raw flow is fixed to the weights DIFFERENCES."""
+    """Whether the first layer on raw flow starts from the weights DIFFERENCES."""
