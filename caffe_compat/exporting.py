@@ -12,7 +12,7 @@ from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import refuse_overwriting, write_text
 from caffe_compat.loading import initialise, read_source, shaped_net
-from caffe_compat.models import ModelSource
+from caffe_compat.models import ModelSource, names_weights
 from caffe_compat.net import Net
 
 Options = Mapping[str, object]
@@ -37,6 +37,8 @@ def convert_weights(weights: Path, output: Path, layout: str = "caffe", needs_mo
     """From one format to another, with no network. `needs_model` says that options about a network were given."""
     if needs_model:
         raise CaffeCompatError(f"{output}: these options are about a network; name it with --model")
+    if names_weights(weights):
+        raise CaffeCompatError(f"{weights}: to write a built-in model's weights, name it with --model")
     refuse_overwriting([output], [weights])
     stored = read_weights(weights)
     if layout == "torchvision" and not stored.imagenet_layer:

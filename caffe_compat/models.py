@@ -48,9 +48,14 @@ def find_file(name: PathLike, known: Mapping[str, Path], what: str) -> Path:
     return known[str(name).lower()]
 
 
+def names_weights(weights: PathLike) -> bool:
+    """Whether it is no file but a built-in model, whose weights it then stands for."""
+    return not Path(weights).is_file() and str(weights).lower() in built_in_models()
+
+
 @dataclass(frozen=True)
 class ModelSource:
-    """Everything that decides which network a command gets. Making one reads no file."""
+    """Everything that decides which network a command gets. Make one with `find`."""
 
     path: Path
     weights: Path | None = None
@@ -75,9 +80,19 @@ class ModelSource:
         partial: bool = False,
         random_weights: bool = False,
     ) -> "ModelSource":
-        """`model` is a prototxt, an ONNX file or a built-in name."""
+        """`model` is a prototxt, an ONNX file or a built-in name. `weights` is a file, or a built-in name too.
+
+        The other arguments are those of `load`. With `random_weights`, the network gets seeded ones.
+
+        Raises:
+            CaffeCompatError: There is no such file or model.
+        """
         if weights is not None and random_weights:
             raise CaffeCompatError("give --weights or --random-weights, not both")
+        if weights is not None and names_weights(weights):
+            if (own := cls.find(weights).weights_file()) is None:
+                raise CaffeCompatError(f"{weights}: this built-in model has no weights of its own; name a file")
+            weights = own
         path, built_in = find_file(model, built_in_models(), "model"), not Path(model).is_file()
         shipped = WEIGHTS / f"{str(model).lower()}.caffemodel"
         if weights is None and built_in and not random_weights and shipped.is_file():
@@ -102,6 +117,12 @@ class ModelSource:
         if weights or dialect:
             raise CaffeCompatError("a ModelSource has its own weights and dialect")
         return model
+
+    @property
+    def name(self) -> str:
+        """What `--model` calls it."""
+        names = (name for name, path in built_in_models().items() if self.built_in and path == self.path)
+        return next(names, str(self.path))
 
     @property
     def is_onnx(self) -> bool:

@@ -7,6 +7,8 @@ import typer
 
 from caffe_compat.errors import CaffeCompatError
 
+# The metavar of a repeatable option that may also be followed by a second value.
+PLACES = "PATH [LABELS]"
 _PREFIXES = dict.fromkeys(("true", "t", "yes", "y", "1"), "--") | dict.fromkeys(("false", "f", "no", "n", "0"), "--no")
 
 
@@ -32,6 +34,16 @@ def without_switch_values(arguments: list[str], parameters: Iterable[Any]) -> li
         )
 
     return list(map(respelt, arguments))
+
+
+def with_second_values(arguments: list[str], parameters: Iterable[Any]) -> list[str]:
+    """`--data A B` as `--data A --data B`, since the parser knows no optional value."""
+    options = {name for each in parameters if each.metavar == PLACES for name in each.opts}
+    respelt = []
+    for before, previous, argument in zip(["", "", *arguments], ["", *arguments], arguments, strict=False):
+        option = previous.partition("=")[0] if before not in options and "=" in previous else before
+        respelt += [option, argument] if option in options and not argument.startswith("-") else [argument]
+    return respelt
 
 
 def _require_lmdb(backend: str) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from caffe_compat.cli.gflags import without_switch_values
+from caffe_compat.cli.gflags import with_second_values, without_switch_values
 from caffe_compat.cli.groups import expand_groups
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.opencv import require_opencv
@@ -32,7 +32,7 @@ class _StrictCommand(TyperCommand):
     """Refuses two values for an option that takes one, where the parser would keep the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        args, parser = without_switch_values(args, self.params), self.make_parser(ctx)
+        args, parser = with_second_values(without_switch_values(args, self.params), self.params), self.make_parser(ctx)
         singles = [each for each in self.params if isinstance(each, TyperOption) and not each.multiple]
         for option in map(copy, singles):
             option.multiple = True

@@ -15,7 +15,10 @@ Model = Annotated[
     str, typer.Option("--model", "-model", help="A built-in name (see `models`), a .prototxt or an .onnx file.")
 ]
 Weights = Annotated[
-    Path | None, typer.Option("--weights", "-weights", help="A .caffemodel, .caffemodel.h5, .safetensors or .pt file.")
+    Path | None,
+    typer.Option(
+        "--weights", "-weights", help="A .caffemodel, .caffemodel.h5, .safetensors or .pt file, or a built-in name."
+    ),
 ]
 Dialect = Annotated[
     str | None, typer.Option("--dialect", help="The fork that the prototxt was written for: bvlc, hed, segnet or rcf.")

@@ -19,7 +19,11 @@ def command(
     precision: options.Precision = "exact",
     loading: options.ModelOptions,
 ) -> None:
-    """Score a network on its TEST data layers: the mean of each output, and the loss."""
+    """Score a network on its TEST data layers: the mean of each output, and the loss.
+
+    As in Caffe, the outputs are the blobs that no layer reads. A list, such as accuracies by class, is given value by
+    value.
+    """
     import json
     from dataclasses import asdict
 
@@ -30,7 +34,7 @@ def command(
 
     source = loading.source(model, weights)
     with out_of_memory_explained("lower batch_size and raise -iterations, or use --precision fast"):
-        fed = open_fed_net(source, "test", feed.device, feed.data, feed.changes or ())
+        fed = open_fed_net(source, "test", feed.device, feed.place, feed.changes or ())
         require_data(fed)
         scores = score(fed, iterations, precision)
     lines = [f"{plain(name)} = {value:.6g}" for name, value in scores.outputs.items()]

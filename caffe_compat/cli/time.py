@@ -28,7 +28,7 @@ def command(
     keep_freed_memory()
     source = loading.source(model, weights)
     with out_of_memory_explained("lower batch_size, crop, or use --precision fast"):
-        fed = open_fed_net(source, phase, feed.device, feed.data, feed.changes or (), needs_weights=False)
+        fed = open_fed_net(source, phase, feed.device, feed.place, feed.changes or (), needs_weights=False)
         times = time_layers(fed, iterations, precision)
     header = ("layer", "type", "forward ms", "backward ms")
     print_table(

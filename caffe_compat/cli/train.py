@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from caffe_compat.cli import options
-from caffe_compat.cli.training_options import FeedOptions
+from caffe_compat.cli.gflags import PLACES
+from caffe_compat.cli.training_options import FeedOptions, place
 
 
 def command(
@@ -14,7 +15,11 @@ def command(
     solver: Annotated[str, typer.Option("--solver", "-solver", help="A solver prototxt, or a built-in recipe's name.")],
     weights: Annotated[
         list[str] | None,
-        typer.Option("--weights", "-weights", help="Weights to start from. PREFIX=FILE prefixes their layer names."),
+        typer.Option(
+            "--weights",
+            "-weights",
+            help="A file or a built-in model to start from. PREFIX=FILE prefixes its layer names.",
+        ),
     ] = None,
     snapshot: Annotated[
         Path | None, typer.Option("--snapshot", "-snapshot", help="A solverstate to go on from.")
@@ -23,7 +28,10 @@ def command(
     output: Annotated[str | None, typer.Option("--output", "-o", help="Replaces snapshot_prefix.")] = None,
     iterations: Annotated[int | None, typer.Option("--iterations", "-iterations", help="Replaces max_iter.")] = None,
     feed: FeedOptions,
-    test_data: Annotated[str | None, typer.Option("--test-data", help="Where the test data layers read.")] = None,
+    test_data: Annotated[
+        list[str] | None,
+        typer.Option("--test-data", metavar=PLACES, help="Where the tests read. A solver without tests gets some."),
+    ] = None,
     freeze: Annotated[list[str] | None, typer.Option("--freeze", help="A pattern of layers to leave alone.")] = None,
     widen: Annotated[bool, typer.Option("--widen", help="Let the first convolution gain input channels.")] = False,
     widen_from: Annotated[
@@ -37,7 +45,25 @@ def command(
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log to PREFIX_tensorboard/.")] = False,
     loading: options.FitOptions,
 ) -> None:
-    """Train a network as a solver prototxt says. The result is PREFIX.caffemodel."""
+    """Train a network as a solver prototxt says. The result is PREFIX.caffemodel.
+
+    Snapshots are PREFIX_iter_N.caffemodel and .solverstate. PREFIX.csv has the time, rate, loss and scalar outputs
+    every `display` iterations, and each test's scores. PREFIX_loss.png plots the losses.
+
+    --solver NAME is prototxt/NAME/solver.prototxt, and NAME/KIND is KIND_solver.prototxt there. Of several --weights,
+    later ones win. --set also takes solver text, such as 'max_seconds: 60 display: 5'; a layer's name may be a pattern,
+    and an empty value clears a field. --data also moves the test layers that shared the training layers' source. By
+    default there is a worker for every four cores, up to 4, or with a GPU for every core but one, up to 12.
+
+    A relative path in a solver or a data layer is looked for in the working folder, as in Caffe, and then beside the
+    file that names it. $NAME and ~ are expanded. snapshot_prefix is always relative to the working folder.
+
+    These stop a run before its first step: a missing or unreadable file; a label of another size than its picture;
+    labels saved as 0 and 1 where 0 and 255 are read; no positive label; a class that the loss neither knows nor
+    ignores; no loss; nothing that learns; two all-zero layers in a row; and starting weights that share no layer with
+    the network or would be overwritten. Of a list, every header and up to 2,000 labels are read for this, and class
+    numbers are checked in 16 samples.
+    """
     from dataclasses import replace
 
     from caffe_compat.cli.training_progress import progress_bar
@@ -65,7 +91,10 @@ def command(
     )
     settings = replace(settings, dialect=loading.dialect, device=feed.device, partial=loading.partial)
     settings = replace(
-        settings, data=feed.data or "", test_data=test_data or "", widen=widen_from or ("" if widen else None)
+        settings,
+        data=feed.place,
+        test_data=place("--test-data", test_data),
+        widen=widen_from or ("" if widen else None),
     )
     if stages or level:
         checked_stages([net.proto for each in stages_of(settings) for net in definitions(each)], stages, level)

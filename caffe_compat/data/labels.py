@@ -30,7 +30,7 @@ def read_votes(scene: Scene, motion: bool, settings: Message) -> tuple[Array, Pa
         count = partial(_flow_votes, scene, levels or FLOW_LEVELS)
     else:
         files, count = [annotation.path for annotation in annotations], partial(_annotated_votes, annotations)
-    recipe = (_READER_VERSION, motion, each, spread, levels, [annotation.kind for annotation in annotations])
+    recipe = (_READER_VERSION, motion, each, spread, levels, [one.shapes or one.kind for one in annotations])
     votes = cached_array("labels", recipe, files, lambda: _mean_spread(count(each), spread) if spread else count(each))
     return votes, files[0]
 
@@ -61,7 +61,7 @@ def _with_unknown(votes: Array, truth: Truth) -> Array:
 def _mean_spread(votes: Array, deviation: float) -> Array:
     """The mean of the annotators' votes after each is spread."""
     unknown = votes == UNKNOWN
-    mean = np.mean([_spread(each, deviation) for each in votes * ~unknown], 0)
+    mean = np.mean([spread_lines(each, deviation) for each in votes * ~unknown], 0)
     return np.where(unknown.any(0), UNKNOWN, np.rint(mean)).astype(np.uint8)[None]
 
 
@@ -75,7 +75,7 @@ def boundary_label(votes: Array, draw: Draw, settings: Message, ignore_label: in
         ignored |= (votes > 0) & ~agreed
         votes = agreed.view(np.uint8) * np.uint8(UNANIMOUS)
     if settings.spread and not settings.spread_each:
-        votes = _spread(votes, settings.spread)
+        votes = spread_lines(votes, settings.spread)
     if settings.ignore_band:
         disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * settings.ignore_band + 1,) * 2)
         ignored |= (cv2.dilate(votes, disc) > 0) & (votes == 0)
@@ -84,7 +84,7 @@ def boundary_label(votes: Array, draw: Draw, settings: Message, ignore_label: in
     return label
 
 
-def _spread(votes: Array, deviation: float) -> Array:
+def spread_lines(votes: Array, deviation: float) -> Array:
     """The largest of the Gaussians around the marked pixels. Unlike a blur, it keeps their peaks and their gaps."""
     reach = int(2.5 * deviation)
     for _ in range(2):  # rows, then columns

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
+from caffe_compat.data.labelled import find_labelled, labelled_scenes
 from caffe_compat.data.lists import read_list
 from caffe_compat.data.scene_lists import LIST_NAME, read_scene_list
 from caffe_compat.data.scenes import Annotation, Scene
@@ -262,21 +263,46 @@ def default_split(splits: Collection[str], *preferred: str) -> str:
     return next((name for name in (*preferred, "boundaries") if name in splits), "+".join(splits))
 
 
-def read_scenes(source: PathLike, split: str = "") -> list[Scene]:
-    """The scenes of a data set's folder or of a list file. Join splits with +.
+def has_splits(source: Path) -> bool:
+    """Whether it is a public data set, and not a list or a user's own folder."""
+    return source.is_dir() and not (source / LIST_NAME).exists() and find_splits(source) is not None
 
-    Without `split`, a set with a training split gives that one alone, so that test data is never used unasked.
+
+def own_folders(source: Path, labels: str = "") -> tuple[Path, Path] | None:
+    """The pictures and the labels, if `source` is neither a list nor a public data set but holds them."""
+    if labels:
+        return source, Path(labels)
+    return None if has_splits(source) or (source / LIST_NAME).exists() or not source.exists() else find_labelled(source)
+
+
+def read_scenes(source: PathLike, split: str = "", labels: str = "") -> list[Scene]:
+    """The scenes of a data set, each with the paths `image`, `next_image` and `flow`, and its annotations.
+
+    Args:
+        source: A public data set's folder, a list file, or a folder of pictures.
+        split: Such as "val" or "train+val". Default: the training split, so that test data is never used unasked.
+        labels: For a folder of pictures, their labels as `finetune` takes them.
+
+    Raises:
+        CaffeCompatError: The layout is unknown, there is no such split, or a file is missing.
     """
     source = Path(source)
     if not source.exists():
         raise CaffeCompatError(f"{source}: there is no such data set folder or list file")
+    if folders := own_folders(source, labels):
+        if split:
+            raise CaffeCompatError(f"{source}: has no splits, but the split {split!r} was asked for")
+        return labelled_scenes(*folders)
     if (index := source / LIST_NAME if source.is_dir() else source).exists():
         if split:
             raise CaffeCompatError(f"{index}: a list has no splits, but the split {split!r} was asked for")
         return read_scene_list(index)
     if (splits := find_splits(source)) is None:
         known = listing(dict.fromkeys(layout.name for layout in LAYOUTS), len(LAYOUTS))
-        raise CaffeCompatError(f"{source}: holds no {LIST_NAME} and is not laid out like {known}; use a list file")
+        raise CaffeCompatError(
+            f"{source}: holds no {LIST_NAME} and is not laid out like {known}; "
+            "name a folder of pictures and then their labels, or use a list file"
+        )
     scenes: list[Scene] = []
     for name in re.findall(r"[^+, ]+", split.lower()) or re.findall(r"[^+]+", default_split(splits, "train")):
         if name not in splits:

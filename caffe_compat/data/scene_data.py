@@ -28,7 +28,7 @@ from caffe_compat.schema.messages import Message, copied, pb
 
 _BOUNDARIES = ("MOTION_BOUNDARIES", "OBJECT_BOUNDARIES")
 _MAP_SUFFIXES = (".png", ".npy")
-_LIMITS = {"consensus": 1, "ignore_band": 64, "spread": 16, "hold_out": 0.5, "crop_sizes": 32}
+_LIMITS = {"consensus": 1, "ignore_band": 64, "spread": 16, "hold_out": 0.5, "crop_sizes": 32, "redraws": 32}
 _LONGEST_EPOCH = 1 << 22
 _CHECKED_SAMPLES = 32
 
@@ -110,6 +110,14 @@ class SceneSamples(Samples):
                 )
 
     def sample(self, index: int, rng: np.random.Generator) -> list[Array]:
+        for _ in range(self.settings.redraws + 1):
+            tops = self._drawn(index, rng)
+            marked = (((tops[top] > 0) & (tops[top] != self.ignore_label)).any() for top in self.labels)
+            if not self.settings.redraws or any(marked):
+                break
+        return [tops[top] for top in self.tops]
+
+    def _drawn(self, index: int, rng: np.random.Generator) -> dict[str, Array]:
         source, scene = self._locate(index)
         image = read_image(scene.image)
         draw = source.augmenter.draw(rng, image.shape)
@@ -120,7 +128,7 @@ class SceneSamples(Samples):
         for top, kind in self.labels.items():
             tops[top] = self._label(kind, source, scene, image, draw, rng)
             self._require_heeded(top, tops[top], scene)
-        return [tops[top] for top in self.tops]
+        return tops
 
     def trimmed(self, batch: int, sample: Sequence[Array]) -> Sequence[Array]:
         if self.settings.crop_sizes <= 1:
@@ -175,7 +183,8 @@ class SceneSamples(Samples):
             return draw.classes(classes.astype(np.float32), self.ignore_label)[None]
         if kind == "MAPS":
             outside = draw.classes(np.zeros(image.shape[:2], np.uint8), 1)
-            return np.where(outside, np.float32(self.ignore_label), draw.soft(_read_maps(source, scene, image)))[None]
+            soft = draw.soft(_read_maps(source, scene, image))
+            return np.where(outside | np.isnan(soft), np.float32(self.ignore_label), soft)[None]
         votes, path = read_votes(scene, kind == "MOTION_BOUNDARIES", self.settings)
         return boundary_label(fitting(votes[rng.integers(len(votes))], path), draw, self.settings, self.ignore_label)[
             None
@@ -232,7 +241,7 @@ def _mix(layer: Message) -> list[Message]:
     mix = []
     for given in settings.mix or [pb.SceneSource()]:
         source = pb.SceneSource(source=settings.source, flow=settings.flow, map_folder=settings.map_folder)
-        source.split = "" if given.source else settings.split
+        source.split, source.labels = ("", "") if given.source else (settings.split, settings.labels)
         source.augment_param.CopyFrom(layer.augment_param)
         source.MergeFrom(given)
         if not source.source:

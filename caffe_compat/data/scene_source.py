@@ -46,7 +46,7 @@ class SceneSource:
             raise CaffeCompatError(
                 f"flow {self.flow!r} is neither a folder nor one of {listing(methods)}.{suggest(self.flow, methods)}"
             )
-        self.all_scenes = read_scenes(self.origin, settings.split)
+        self.all_scenes = read_scenes(self.origin, settings.split, os.path.expandvars(settings.labels))
         self.scenes = self._chosen()
 
     def _chosen(self) -> list[Scene]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from caffe_compat.data.shapes import Shapes
+
 
 @dataclass(frozen=True, slots=True)
 class Annotation:
@@ -11,6 +13,8 @@ class Annotation:
 
     path: Path
     kind: Literal["boundaries", "regions"] = "boundaries"
+    shapes: Shapes | None = None
+    """What a LabelMe or COCO file holds for this scene."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from caffe_compat.data.scenes import Annotation, Scene
-from caffe_compat.errors import CaffeCompatError
+from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.evaluation import reading
 from caffe_compat.evaluation.drawings import PictureKind
 from caffe_compat.evaluation.matlab import read_matlab
-from caffe_compat.evaluation.truth import Truth, truth_from_flow
+from caffe_compat.evaluation.truth import Truth, joined, truth_from_flow
 from caffe_compat.media import Array, Flow
 
 
@@ -27,6 +27,8 @@ def read_true_flow(scene: Scene) -> Flow:
 
 def read_regions(annotation: Annotation) -> list[Array]:
     """Each annotator's numbered regions; none if the file only draws boundaries."""
+    if annotation.shapes:
+        return [annotation.shapes.regions().clip(0)]
     if annotation.path.suffix.lower() == ".mat" and "matrix" not in (fields := read_matlab(annotation.path)):
         return fields.get("Segmentation", [])
     return [] if annotation.kind == "boundaries" else [reading.read_regions(annotation.path)]
@@ -36,6 +38,9 @@ def read_annotated(
     annotations: Sequence[Annotation], kind: PictureKind | None = None, ignore: Sequence[int] = ()
 ) -> Truth:
     """All their annotators' boundaries. `kind` overrides what the annotations say of themselves."""
+    if drawn := [each.shapes for each in annotations if each.shapes]:
+        with located(annotations[0].path):
+            return joined([shapes.truth() for shapes in drawn])
     return reading.read_annotations(
         [(each.path, kind or ("masks" if each.kind == "regions" else "lines")) for each in annotations], ignore
     )

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from caffe_compat.errors import CaffeCompatError, listing
@@ -58,7 +58,7 @@ def pair_files(predictions: Path, truth: Path, skip_missing: bool = False) -> li
     claims: dict[Key, dict[Key, list[Path]]] = defaultdict(lambda: defaultdict(list))
     missing = []
     for key, path in true.items():
-        name = next(filter(matches, _picture_names(key)), None)
+        name = next(filter(matches, picture_names(key)), None)
         if name is None:
             missing.append(path)
             continue
@@ -98,7 +98,7 @@ def _refuse_shared_truth(pairs: Sequence[Pair], folder: Path) -> None:
             raise CaffeCompatError(f"{truth} could go with {names} in {folder}; name a deeper folder of predictions")
 
 
-def _picture_names(key: Key) -> Iterator[Key]:
+def picture_names(key: Key) -> Iterator[Key]:
     """What the picture may be called that a truth file describes, the likeliest first."""
     *folders, stem = key
     yield key
@@ -115,10 +115,18 @@ def _index(place: Path, suffixes: Sequence[str]) -> dict[Key, Path]:
     files = [place] if place.is_file() else visible_files(place, suffixes, recursive=True)
     if not files or files[0].suffix.lower() not in suffixes:
         raise CaffeCompatError(f"{place}: found no {listing(dict.fromkeys(suffixes), 5)} files")
+    return index_files(files, place, suffixes)
+
+
+def key_of(path: PurePath) -> Key:
+    return tuple(unicodedata.normalize("NFC", part).casefold() for part in (*path.parent.parts, path.stem))
+
+
+def index_files(files: Sequence[Path], place: Path, suffixes: Sequence[str]) -> dict[Key, Path]:
+    """Files by their paths below `place`. Of two that differ only in their suffix, the earlier suffix wins."""
     index: dict[Key, Path] = {}
     for path in files:
-        below = Path(path.name) if path == place else path.relative_to(place)
-        key = tuple(unicodedata.normalize("NFC", part).casefold() for part in below.with_suffix("").parts)
+        key = key_of(Path(path.name) if path == place else path.relative_to(place))
         rival = index.setdefault(key, path)
         if rival != path and rival.suffix.lower() == path.suffix.lower():
             raise CaffeCompatError(f"{rival} and {path} differ only in letter case, so they cannot be told apart")

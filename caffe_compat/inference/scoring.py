@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from caffe_compat.data.labelled import holds_shapes, labelled_scenes
 from caffe_compat.data.layouts import default_split, find_splits, read_scenes
 from caffe_compat.data.scenes import Scene
 from caffe_compat.data.truth import read_true_flow, read_truth
@@ -51,9 +52,19 @@ def open_model(
 
 
 def score_model(model: FrameModel, data: PathLike, settings: Settings | None = None, **options: Any) -> Scores:
-    """Score a Detector or a Segmenter on a data set's folder or a list file.
+    """Score a model on a data set, as `evaluate --model` does.
 
-    The `options` are those of `score_models`.
+    Args:
+        model: A `Detector` or a `Segmenter`.
+        data: A data set's folder or a list file.
+        settings: An `evaluation.Settings`.
+        options: Those of `score_models`.
+
+    Returns:
+        `evaluation.BoundaryScores` or `evaluation.LabelScores`.
+
+    Raises:
+        CaffeCompatError: The data set cannot be read, or lacks the truth that the model needs.
     """
     return score_models([model], data, settings, **options)[0]
 
@@ -103,6 +114,9 @@ def score_models(
 
 def score_model_on_folders(model: FrameModel, pictures: Path, truth: Path, settings: Settings) -> Scores:
     """Score on a folder of pictures and a folder of truth. A frame's neighbours are the files beside it."""
+    if isinstance(model, Detector) and holds_shapes(truth):
+        scenes = labelled_scenes(pictures, truth, settings.skip_missing)
+        return _score_boundaries(partial(_predict, model), scenes, settings, "objects")
 
     @cache
     def neighbours(folder: Path) -> dict[Path, tuple[Path | None, Path | None]]:

@@ -1,5 +1,6 @@
 """The networks of a solver: their definitions for training and testing, edited as the settings say."""
 
+import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -8,7 +9,7 @@ import torch
 
 from caffe_compat.converters.weights.fitting import parameters_of, weighted_layers
 from caffe_compat.data.loader import Feed
-from caffe_compat.data.locations import data_settings, locate, move_data
+from caffe_compat.data.locations import Place, data_settings, locate, move_data
 from caffe_compat.errors import CaffeCompatError, listing, located, suggest
 from caffe_compat.net import Net
 from caffe_compat.schema.definition import Definition, define, read_definition
@@ -16,6 +17,10 @@ from caffe_compat.schema.messages import Message, copied, describe, pb
 from caffe_compat.schema.shapes import show_shape
 from caffe_compat.schema.state import active_layers
 from caffe_compat.training.settings import NET_FIELDS, RunSettings, assign
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT = 0.2
 
 
 @dataclass
@@ -50,7 +55,7 @@ def definitions(settings: RunSettings, weight_types: Collection[str] = ()) -> li
     field = next(filter(solver.HasField, NET_FIELDS))
     train = read(getattr(solver, field))
     tests = [read(source) for source in (*solver.test_net_param, *solver.test_net)]
-    if field in ("net", "net_param"):
+    if field in ("net", "net_param") or (settings.test_data and not tests):
         tests += [train] * (len(solver.test_iter) - len(tests))
     with located(settings.origin):
         if len(tests) != len(solver.test_iter) or len(solver.test_state) not in (0, len(tests)):
@@ -60,6 +65,8 @@ def definitions(settings: RunSettings, weight_types: Collection[str] = ()) -> li
         states = [solver.train_state, *(solver.test_state or [pb.NetState()] * len(tests))]
         phases = [pb.TRAIN, *[pb.TEST] * len(tests)]
         found = [_in_state(*each) for each in zip((train, *tests), phases, states, strict=True)]
+        if settings.test_data and found[1:] and not any(map(data_layers, found[1:])):
+            found[1] = _as_test_net(found[0])
         found[0].proto.debug_info |= solver.debug_info
         apply_changes(found, solver.set)
         _move_data(found, settings)
@@ -73,6 +80,23 @@ def _in_state(definition: Definition, phase: int, given: Message) -> Definition:
     proto.state.MergeFrom(definition.proto.state)
     proto.state.MergeFrom(given)
     return replace(definition, proto=proto)
+
+
+def _as_test_net(training: Definition) -> Definition:
+    """For a network that has no test layers: its training layers in the TEST phase, on whole, unchanged pictures."""
+    proto = copied(training.proto)
+    layers = active_layers(proto, proto.state)
+    for layer in layers:
+        for name in ("include", "exclude", "phase"):
+            layer.ClearField(name)
+    for layer in (layer for layer in layers if layer.type == "SceneData"):
+        layer.ClearField("augment_param")
+        layer.scene_data_param.batch_size = layer.scene_data_param.crop_sizes = 1
+        layer.scene_data_param.hold_out = 0
+    del proto.layer[:]
+    proto.layer.extend(layers)
+    proto.state.phase = pb.TEST
+    return replace(training, proto=proto)
 
 
 def apply_changes(nets: Sequence[Definition], changes: Iterable[str]) -> None:
@@ -103,7 +127,7 @@ def source_of(layer: Message) -> str:
     return str(getattr(data_settings(layer), "source", ""))
 
 
-def relocate(layers: Sequence[Message], place: str) -> None:
+def relocate(layers: Sequence[Message], place: Place) -> None:
     if not layers:
         raise CaffeCompatError(f"the network has no data layer that could read {place}")
     sources = {source_of(layer) for layer in layers}
@@ -117,8 +141,15 @@ def _move_data(nets: Sequence[Definition], settings: RunSettings) -> None:
     training, testing = data_layers(nets[0]), [layer for net in nets[1:] for layer in data_layers(net)]
     if settings.data:
         shared = {source_of(layer) for layer in training}
-        for layers in [training, *([layer] for layer in testing if source_of(layer) in shared)]:
+        sharing = [layer for layer in testing if source_of(layer) in shared and not settings.test_data]
+        had_split = [scenes for scenes in _scene_settings(sharing) if scenes.split]
+        for layers in [training, *([layer] for layer in sharing)]:
             relocate(layers, settings.data)
+        # Without their splits, the tests would read what is being learned.
+        if unsplit := [scenes for scenes in had_split if not scenes.split and not scenes.hold_out]:
+            logger.info("The data has no splits, so a fifth is held out for the tests; --test-data names other data")
+            for scenes in (*_scene_settings(training), *unsplit):
+                scenes.hold_out = _HELD_OUT
     if settings.test_data:
         relocate(testing, settings.test_data)
     # A layer that holds scenes out validates on the set being learned from, and so follows a stage to its own.

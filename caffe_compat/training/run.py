@@ -39,10 +39,19 @@ class Interrupted(CaffeCompatError):
 def train(
     settings: RunSettings | PathLike, snapshot: PathLike | None = None, resume: bool = False, watch: Watch | None = None
 ) -> Path:
-    """Train, and give the path of the result, PREFIX.caffemodel.
+    """Train as the command `train` does.
 
-    The run goes on from `snapshot`, or with `resume` from its own latest one if it has any. `watch` surrounds each
-    stage's iterations, to show their progress.
+    Args:
+        settings: A solver file, a built-in recipe's name, or what `read_settings` gives.
+        snapshot: A solverstate to go on from.
+        resume: Go on from the run's latest snapshot, if it has any.
+        watch: Given the solver, a context manager to surround each stage's iterations, such as a progress bar.
+
+    Returns:
+        The path of the result, PREFIX.caffemodel.
+
+    Raises:
+        CaffeCompatError: The settings or the data are at fault, the loss turns NaN, or a signal stops the run.
     """
     settings = settings if isinstance(settings, RunSettings) else read_settings(settings)
     stages, result = stages_of(settings), _result_path(settings)
@@ -107,6 +116,8 @@ def _train_stage(solver: Solver, snapshot: PathLike | None, result: Path, last: 
             solver.restore(snapshot)
         only_fitted = not snapshot and fit_layers(solver) and not any(param.lr_mult for param in solver.net.params)
         if not only_fitted:
+            if not snapshot and not solver.param.weights:
+                logger.info("Training from scratch. To start from trained weights, give -weights a file or a model")
             _optimize(solver, watch)
         if solver.group.is_main:
             write_weights(result, solver.result(for_inference=last))
@@ -143,7 +154,7 @@ def _optimize(solver: Solver, watch: Watch | None) -> None:
         refuse_overwriting([f"{solver.settings.prefix}.csv"], filter(None, sources))
         solver.journal.open(solver.settings.prefix, solver.iter)
     try:
-        with _stopping_on_signals(solver), watch(solver) if watch and solver.group.is_main else nullcontext():
+        with stopping_on_signals(solver), watch(solver) if watch and solver.group.is_main else nullcontext():
             solver.solve()
     finally:
         solver.journal.close()
@@ -154,7 +165,7 @@ def _optimize(solver: Solver, watch: Watch | None) -> None:
 
 
 @contextmanager
-def _stopping_on_signals(solver: Solver) -> Iterator[None]:
+def stopping_on_signals(solver: Solver) -> Iterator[None]:
     """Ctrl-C or SIGTERM ends the run after this iteration, with a snapshot. A second Ctrl-C ends it at once.
 
     SIGHUP only asks for a snapshot, as in Caffe.

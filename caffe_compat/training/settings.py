@@ -40,8 +40,9 @@ class RunSettings:
     # None leaves the choice to `solver_mode`.
     device: str | None = None
     # Where the data layers read instead. `data` also moves the test layers that shared the training layers' source.
-    data: str = ""
-    test_data: str = ""
+    # Each is one path, or a pair of a folder of pictures and their labels.
+    data: str | tuple[str, str] = ""
+    test_data: str | tuple[str, str] = ""
     # Start from weights that fit only in part, leaving the rest to the fillers.
     partial: bool = False
     # Let the first convolution gain input channels, with filters from this file or, if it is empty, zeros.
@@ -64,9 +65,14 @@ class RunSettings:
 
 
 def read_settings(path: PathLike, changes: Iterable[str] = ()) -> RunSettings:
-    """Read a solver file, or a built-in recipe by its name.
+    """The settings of a training run, for `train` and `Solver`.
 
-    Each of `changes` is solver text, "field=value", or "LAYER.field.field=value" for the network.
+    Args:
+        path: A solver file, or a built-in recipe's name.
+        changes: As for --set: solver text, "field=value", or "LAYER.field.field=value" for the network.
+
+    Raises:
+        CaffeCompatError: The file cannot be parsed, or a change names no field.
     """
     path = find_file(path, built_in_files("solver"), "solver")
     proto = read_message(path, pb.SolverParameter)

@@ -47,6 +47,8 @@ logger = logging.getLogger(__name__)
 # Fetching a loss makes the host wait for the GPU, so it is done only this often.
 _SECONDS_BETWEEN_FETCHES = 0.5
 _MOST_UNSEEN_LOSSES = 100
+# For test data that is given to a solver without tests.
+_MOST_TEST_BATCHES = 100
 
 
 class Solver:
@@ -54,12 +56,27 @@ class Solver:
 
     `inputs` holds the blobs that no data layer supplies. After a step, `blobs` holds those named in `keep`, and each
     weight's `grad` the update that it got.
+
+    Args:
+        settings: As for `train`.
+        start: Weights in memory to start from, over those that the settings name.
+
+    Attributes:
+        net: The `Net` being trained.
+        iter: How many iterations are done.
+
+    Raises:
+        CaffeCompatError: The settings or the data are at fault, or the loss turns NaN.
     """
 
-    def __init__(self, settings: RunSettings | PathLike) -> None:
+    def __init__(self, settings: RunSettings | PathLike, start: Sequence[Weights] = ()) -> None:
         settings = settings if isinstance(settings, RunSettings) else read_settings(settings)
         with located(settings.origin):
             self.param = param = checked(settings.proto)
+        self._adds_test = bool(settings.test_data and not param.test_iter)
+        if self._adds_test:
+            param.test_iter.append(_MOST_TEST_BATCHES)
+            param.test_interval = param.test_interval or math.ceil(param.max_iter / 10) or 500
         self.settings = replace(settings, proto=param)
         self.device = training_device(param, settings.device)
         self.group = join_group(self.device)
@@ -71,7 +88,7 @@ class Solver:
         self.stop_requested = self.snapshot_requested = self.stopped = False
         self.last_snapshot: Path | None = None
 
-        self._start = read_start(param.weights, settings.origin)
+        self._start = [*read_start(param.weights, settings.origin), *start]
         self._definitions = nets.definitions(self.settings, settings.weight_types | layer_types(self._start))
         self.feed = self._feed(0, worker_count(param, self.device))
         if param.median_frequency_weights:
@@ -105,6 +122,9 @@ class Solver:
             fill_unset(fed.net, fits, self.run.seed)
             nets.move(fed.net, self.device)
             nets.share_weights(fed.net, self.net)
+            if self._adds_test:
+                whole = (math.ceil(len(each.samples) / each.samples.batch_size) for each in fed.feed.streams)
+                self.param.test_iter[index] = min(max(whole), _MOST_TEST_BATCHES)
             batches = self.param.test_iter[index]
             # Only scores of the same data show whether the loss has levelled off.
             fed.feed.seek(self.run.tests * batches, period=batches if self.param.lr_policy == "plateau" else None)

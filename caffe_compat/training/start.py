@@ -11,6 +11,8 @@ from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.locations import locate
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
+from caffe_compat.loading import read_source
+from caffe_compat.models import ModelSource, names_weights
 from caffe_compat.net import Net
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,13 @@ def weight_files(entries: Iterable[str], named_in: PathLike) -> list[tuple[str, 
 
 
 def read_start(entries: Iterable[str], named_in: PathLike) -> list[Weights]:
-    return [read_weights(path).prefixed(prefix) for prefix, path in weight_files(entries, named_in)]
+    """A built-in model's name stands for its weights."""
+    return [_read(path).prefixed(prefix) for prefix, path in weight_files(entries, named_in)]
+
+
+def _read(path: Path) -> Weights:
+    own = read_source(ModelSource.find(path, path))[1] if names_weights(path) else None  # with its trunk, if any
+    return own or read_weights(path)
 
 
 def layer_types(files: Iterable[Weights]) -> frozenset[str]:

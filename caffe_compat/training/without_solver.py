@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from caffe_compat.converters.weights.fitting import apply_weights
 from caffe_compat.data.loader import Feed
+from caffe_compat.data.locations import Place
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.loading import read_source
 from caffe_compat.models import ModelSource
@@ -21,7 +22,7 @@ def open_fed_net(
     source: ModelSource,
     phase: str,
     device: str | None = None,
-    data: str | None = None,
+    data: Place | None = None,
     changes: Sequence[str] = (),
     needs_weights: bool = True,
 ) -> nets.FedNet:
