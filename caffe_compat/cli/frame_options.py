@@ -26,6 +26,9 @@ Inputs = Annotated[
 ]
 Fps = Annotated[float | None, typer.Option(help="The rate of a video made from pictures. Default: 25.")]
 Gap = Annotated[int, typer.Option(metavar="N", help="For slow motion: compare each frame with the one N frames on.")]
+Blob = Annotated[str | None, typer.Option(help="Another blob than the model's default output.")]
+Channel = Annotated[int | None, typer.Option(help="One channel of a blob that has several.")]
+Sigmoid = Annotated[bool, typer.Option("--sigmoid", help="The blob holds logits: apply a sigmoid.")]
 Overlay = Annotated[bool, typer.Option("--overlay", help="Paint the result on the picture.")]
 
 
@@ -95,7 +98,7 @@ class NetworkOptions:
     size: Annotated[
         str | None, typer.Option(metavar="WxH", help="Run the network at this size. Results keep the picture's.")
     ] = None
-    blob: Annotated[str | None, typer.Option(help="Another blob than the model's default output.")] = None
+    blob: Blob = None
     device: options.Device = None
     precision: options.Precision = "exact"
 
@@ -129,8 +132,8 @@ class MapOptions:
     """How a blob becomes a boundary map."""
 
     scales: Annotated[list[str] | None, typer.Option(help="Average over these scales, such as 0.5,1,1.5.")] = None
-    channel: Annotated[int | None, typer.Option(help="One channel of a blob that has several.")] = None
-    sigmoid: Annotated[bool, typer.Option("--sigmoid", help="The blob holds logits: apply a sigmoid.")] = False
+    channel: Channel = None
+    sigmoid: Sigmoid = False
 
     def keywords(self) -> dict[str, Any]:
         """For a `Detector`: only those that were given."""

@@ -18,7 +18,7 @@ from caffe_compat.terminal import plain
 
 COMMANDS = (
     *("detect", "segment", "predict", "flow", "export", "check", "draw", "models"),
-    *("train", "test", "time", "evaluate", "synthesize", "run"),
+    *("finetune", "train", "test", "time", "evaluate", "synthesize", "run"),
     *("convert_imageset", "compute_image_mean"),
 )
 

@@ -21,7 +21,7 @@ ORDER = [
     ["loading"],
     ["backends", "data", "exporting", "summary"],
     ["training", "inference"],
-    ["pycaffe", "dnn"],
+    ["pycaffe", "dnn", "finetuning"],
     ["studies"],
     ["prototxt", "weights", "cli", "__init__", "__main__"],
 ]
