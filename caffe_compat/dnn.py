@@ -45,6 +45,9 @@ def readNetFromCaffe(
     Args:
         device: "cpu", "cuda" or "cuda:N"; by default a GPU if there is one.
         dialect: The fork that the prototxt was written for; by default the one that the files show, or else "bvlc".
+
+    Raises:
+        CaffeCompatError: Where OpenCV would raise cv2.error.
     """
     with tempfile.TemporaryDirectory() as folder:
         text = _as_file(prototxt, folder, "bufferProto") or _as_file(bufferProto, folder, "bufferProto")
@@ -117,7 +120,17 @@ class Layer:
 
 
 class Net:
-    """The methods of `cv2.dnn.Net` that scripts use. Layers have OpenCV's names, and ids from 1; 0 is the input."""
+    """The methods of `cv2.dnn.Net` that scripts use. Layers have OpenCV's names, and ids from 1; 0 is the input.
+
+    Names, ids and output shapes are those of OpenCV 4.14. So a convolution is called by its top, a table of detections
+    goes by falling score and is filled up with zeros to `keep_top_k` rows, and a PriorBox that does not say clips.
+
+    It has `setInput`, with a scale and a mean and at any size that the layers allow; `forward`, by no, one or several
+    names; `forwardAndRetrieve`; `getLayerNames`, `getLayerId`, `getLayer`, `getLayerTypes`, `getLayersCount`,
+    `getUnconnectedOutLayers`, `getUnconnectedOutLayersNames` and `empty`. Weights are read and set through
+    `getLayer(id).blobs`, `getParam` and `setParam`. `getPerfProfile` gives the whole pass's time to the last layer.
+    `setPreferableBackend`, `setPreferableTarget`, `enableFusion` and `enableWinograd` have no effect.
+    """
 
     def __init__(self, model: EditableNet, parsed: Message) -> None:
         """`parsed` is the prototxt as it was written, before forks' types were renamed."""

@@ -36,11 +36,25 @@ def load(
     partial: bool = False,
     plugins: Iterable[PathLike] = (),
 ) -> Net:
-    """A prototxt, or the name of a built-in model, as a torch.nn.Module.
+    """A Caffe network as a torch.nn.Module, for editing and training. For inference, `Detector` is faster.
 
-    `weights` must cover the network exactly unless `partial`, which logs what was left out. With none, a built-in model
-    gets its own and a prototxt those of its fillers. A `phase` of None is the one in the prototxt's `state`.
-    `plugins` are Python files with layers of your own.
+    Args:
+        model: A prototxt, or the name of a built-in model.
+        weights: A .caffemodel, .caffemodel.h5, .safetensors or .pt file. With none, a built-in model gets its own and a
+            prototxt those of its fillers.
+        phase: "test" or "train", or None for the one in the prototxt's `state`.
+        dialect: "bvlc", "hed", "rcf" or "segnet". Default: the one that the files show.
+        level, stages: What the prototxt's `include` and `exclude` rules see.
+        input_shapes: By input name, shapes such as (1, 3, 321, 481) in place of the declared ones.
+        partial: Accept weights that cover only part of the network, and log what was left out.
+        plugins: Python files with layers of your own.
+
+    Returns:
+        A `Net`, which takes and gives tensors by blob name, with no preprocessing.
+
+    Raises:
+        CaffeCompatError: A file cannot be read, a layer cannot be built, the weights do not fit, or the files leave the
+            dialect open.
     """
     source = ModelSource.find(model, weights, dialect, level=level, stages=stages, plugins=plugins, partial=partial)
     return build_net(source, phase, input_shapes, deploy=False)[0]

@@ -72,14 +72,27 @@ Plan = list[tuple[Step, list[str]]]
 
 
 class Net(nn.Module):
-    """`net(data=x)` or `net({"odd/name": x})` gives the output blobs by Caffe name.
+    """A network as a torch.nn.Module, as `load` gives it.
 
-    The tops of Input and data layers are the inputs. With `deploy`, so are those of layers that would read samples by
-    themselves. Weights are left unset with `fill=False`, for a caller that is about to load them.
+    `net(data=x)` or `net({"odd/name": x})` gives the output blobs by Caffe name. Pictures are float tensors of (N, C,
+    H, W), at any size that the layers allow. The tops of Input and data layers are the inputs.
 
-    `lenient` is for callers that read no data. A data layer that we lack then stands as an input. In the TEST phase, or
-    with `deploy`, losses and evaluation layers are left out if they cannot be built. With both, a network that has data
-    layers has its predictions as outputs, and not their scores.
+    Args:
+        definition: The parsed prototxt.
+        phase, level, stages, input_shapes: As for `load`.
+        fill: False leaves the weights unset, for a caller that is about to load them.
+        deploy: Layers that would read samples by themselves become inputs too.
+        lenient: For callers that read no data. A data layer that we lack then stands as an input. In the TEST phase, or
+            with `deploy`, losses and evaluation layers are left out if they cannot be built. With both, a network that
+            has data layers has its predictions as outputs, and not their scores.
+
+    Attributes:
+        inputs, shapes: By name, the declared shapes of the inputs and of all blobs.
+        outputs: The names of the blobs that a call gives.
+        layers: The modules, each with its prototxt entry as `spec` and its weights as `blobs`.
+
+    Raises:
+        CaffeCompatError: An input is missing, or a layer cannot take its bottoms. The message names the layer.
     """
 
     def __init__(

@@ -23,6 +23,10 @@ def command(
     """Show each layer's shape, parameters and operations, the dialect, the preprocessing, and how the weights fit.
 
     Fails if the network cannot be built, or if the weights do not cover it and --partial is not given.
+
+    It computes and downloads nothing. A multiply-add counts as one operation in convolutions and inner products. Layers
+    that only move values count nothing, and others one for each value read. For an ONNX file it shows the inputs, the
+    outputs and the free axes.
     """
     from caffe_compat.inference.engine import open_engine
     from caffe_compat.summary import COLUMNS, summarise, summarise_exported

@@ -21,7 +21,12 @@ def command(
     encode_type: Annotated[str, flag("encode_type", "Store pictures in this format, such as png or jpg.")] = "",
     backend: Backend = "lmdb",
 ) -> None:
-    """Make an LMDB database from a list of pictures, as Caffe's tool does."""
+    """Make an LMDB database from a list of pictures, as Caffe's tool does.
+
+    Unlike in Caffe, a missing or damaged picture is an error that names its line, and the database appears only once it
+    is complete. --shuffle gives the same order every time. With --encoded, a file is stored as it is only if it has the
+    channels that were asked for.
+    """
     from caffe_compat.data.database_tools import RecordFormat, convert_imageset
 
     records = RecordFormat(resize_height, resize_width, gray, encoded, encode_type)

@@ -24,7 +24,11 @@ def command(
     overwrite: options.Overwrite = False,
     loading: options.NetOptions,
 ) -> None:
-    """Draw a network's graph, with each layer's settings and shape."""
+    """Draw a network's graph, with each layer's settings and shape.
+
+    Graphviz is not needed. Layers that work in place share the box of the layer before them. A network that cannot be
+    built is drawn without shapes. One too large to read in 60 megapixels needs .svg, .pdf or .dot.
+    """
     from caffe_compat.files import refuse_replacing
     from caffe_compat.pycaffe.draw import draw_model
 

@@ -120,6 +120,28 @@ def command(
 
     Each PRED is one method's folder. TRUTH holds BSDS or VSB100 .mat files, drawn boundaries, masks, label maps or
     flow. With --model, the maps are made from a data set's pictures, and `--flow true` takes the set's own flow.
+
+    Maps are 8-bit or 16-bit pictures, or .npy or .mat files from 0 to 1. A .mat file holds one matrix, or BSDS's ucm2.
+    --thresholds may be up to 1,000, and --max-dist up to 0.05. Two single files may stand in for the folders.
+
+    Pairing: both folders are searched with their subfolders, and suffix and letter case do not matter. Files pair when
+    one's path ends with the other's. Several annotators of `a` are a_1.png and a_2.png, or a.1.png and a.2.png, or the
+    files in a folder `a`. The flow names of Middlebury, FlyingChairs and FlyingThings3D find their frames. Of files
+    that differ only in suffix, the most exact is used, but a .mat prediction only if there is no other. A prediction
+    without truth is left out.
+
+    Void labels are those of --ignore, those from --classes up, CamVid's 11, or else 255. A set that holds only 0 and
+    255 has the classes 0 and 1. Labels are grey values or palette indices up to 65,535; colour pictures are refused.
+
+    With --model, one that has class names, several output channels or an ArgMax is scored on labels. Several models get
+    the same scenes and truth, which is motion if any of them looks at motion. --weights go in order to all the models,
+    or else to the prototxt files. A --flow folder is laid out by scene name. With PICTURES TRUTH, a frame's neighbours
+    are the files beside it, and TRUTH may also be LabelMe files or a COCO file.
+
+    Reports: eval_bdry.txt has the threshold, R, P and F at ODS, then R, P and F at OIS, then AP. eval_bdry_thr.txt has
+    threshold, R, P and F. eval_bdry_img.txt has each picture's number and its best threshold, R, P and F, in the order
+    of eval_bdry_names.txt. confusion.txt has a row for each true class and a column for each predicted one, then one
+    for void.
     """
     from caffe_compat.evaluation import evaluate, reports
     from caffe_compat.evaluation.destination import Destination

@@ -51,6 +51,17 @@ def command(
 
     An ONNX file is checked against the network before it is kept; --shape fixes its inputs' sizes. A prototxt is plain
     BVLC text. After an edit, --partial carries over the weights that still fit and fills the rest.
+
+    In a prototxt, crops get explicit offsets, a data layer becomes an Input, model_info becomes a comment, and repeated
+    names are numbered. Losses and accuracies are dropped, except with --phase train. MaxSelection, and ResNet's pooling
+    with `round_mode: FLOOR`, are spelt out in stock layers; other floor poolings keep the field with a warning, as
+    Caffe 1.0 and OpenCV 4 lack it. Anything else that BVLC lacks is an error, unless --blob leaves it out.
+
+    In an ONNX file, the operator set is 13 or later, by default 18, which a traced layer may need. With --dtype fp16,
+    inputs, outputs, indices, boxes, sums and traced layers stay fp32. --precision fast gives calibrated int8 in QDQ
+    form if that is near enough, and else fp32. An output that has an input's name gets the suffix _out.
+
+    OUTPUT is replaced if it exists, unless it is one of the inputs.
     """
     from caffe_compat import exporting
 

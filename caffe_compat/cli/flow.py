@@ -36,6 +36,14 @@ def command(
     """Estimate optical flow from each frame to the next.
 
     Writes OUTPUT/<stem>.flo for every frame but the last, or colour pictures, or a video.
+
+    Methods: dis is OpenCV's dense inverse search with its medium preset, at half size and on the CPU. dis-coarse works
+    at quarter size, dis-fast with fewer patches and steps, and dis-fine at full size. raft and raft-small need the
+    extra `raft`, reduce frames to one megapixel, and download torchvision's C_T_V2 weights, which have not seen Sintel;
+    they are tested with seeded weights only. A network takes two pictures and gives two channels.
+
+    Formats: flo, pfm and npy hold float32 pixels, x then y. --kitti holds flow under 512 pixels. Pictures and video
+    show the Middlebury colour wheel, which flickers in a video unless --max-flow fixes its scale.
     """
     from caffe_compat.inference import commands
     from caffe_compat.inference.flow_estimators import open_flow

@@ -31,7 +31,19 @@ def command(
     network: frames.NetworkOptions,
     loading: options.ModelOptions,
 ) -> None:
-    """Print a classifier's best classes, or a detector's boxes, for pictures and video."""
+    """Print a classifier's best classes, or a detector's boxes, for pictures and video.
+
+    Labels: a name on each line; synset_words.txt, whose ids are dropped; numbered lines such as "1 person" or "1:
+    person"; a list or dictionary, as JSON or Python; or a labelmap, whose display_name is preferred. A detector's list
+    may leave out the background. Without labels, the names are those in model_info, or else the class numbers.
+
+    Scores that do not come from a Softmax or a Sigmoid are taken as logits. They get a softmax, or a sigmoid if there
+    is only one, if a sigmoid loss reads them, or if model_info says `logits: true`. A single score is that of class 1
+    against class 0.
+
+    A --mean picture of the network's own size is subtracted pixel by pixel, as in Caffe. Of any other, each channel's
+    average is used.
+    """
     from caffe_compat.inference.clips import find_clips
     from caffe_compat.inference.commands import PICTURE_SUFFIXES
     from caffe_compat.inference.jobs import Job

@@ -12,9 +12,9 @@ def command(
         list[Path] | None,
         typer.Option(help="A folder of photographs, a data set or a list file; may be repeated. Default: patterns."),
     ] = None,
-    count: Annotated[int, typer.Option("-n", "--count", help="How many scenes.")] = 100,
-    width: int = 512,
-    height: int = 384,
+    count: Annotated[int, typer.Option("-n", "--count", help="How many scenes, up to 1,000,000.")] = 100,
+    width: Annotated[int, typer.Option(help="From 32 to 2048. A scene of 512x384 takes about 2 MB.")] = 512,
+    height: Annotated[int, typer.Option(help="From 32 to 2048.")] = 384,
     motion: Annotated[
         Literal["rigid-2d", "rigid-3d", "non-rigid"],
         typer.Option(help="rigid-3d adds perspective and parallax; non-rigid adds bending and jointed limbs."),

@@ -83,6 +83,9 @@ def evaluate(
     """Score a folder of boundary maps or label maps against a folder of truth, or one file against another.
 
     With `predict`, the first folder holds pictures, and the function makes each one's map.
+
+    Raises:
+        CaffeCompatError: A file cannot be read or paired, or a map and its truth differ in size.
     """
     settings = settings or Settings()
     pairs = pair_files(Path(predictions), Path(truth), settings.skip_missing)

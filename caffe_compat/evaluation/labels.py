@@ -97,8 +97,11 @@ def score_labels(
 ) -> LabelScores:
     """Score (H, W) label maps on all cores. Both arguments may be generators.
 
-    `classes` is their number or their names, and true labels beyond them are void, as are those in `ignore`. Without
-    it every label that occurs is a class, except 255. Maps that hold only 0 and 255 are read as 0 and 1.
+    `classes` is their number or their names, and true labels beyond them are void, as are those in `ignore`. Without it
+    every label that occurs is a class, except 255. Maps that hold only 0 and 255 are read as 0 and 1.
+
+    Raises:
+        CaffeCompatError: The maps and the truths differ in number or in size.
     """
     tallies = in_threads(lambda pair: tally_labels(*pair, band), zip_with_truth(predictions, truths))
     return sum_tallies(tallies, classes, ignore, band)

@@ -148,6 +148,9 @@ def score_boundaries(maps: Iterable[NDArray[Any]], truths: Iterable[TruthLike], 
     """Score soft (H, W) maps, edges bright, on all cores. Both arguments may be generators.
 
     A truth is a `Truth`, a binary map, or several binary maps. The keywords are the fields of `Protocol`.
+
+    Raises:
+        CaffeCompatError: The maps and the truths differ in number or in size.
     """
     settings = Protocol(**protocol)
     counts = in_threads(lambda pair: count_matches(*pair, settings), zip_with_truth(maps, truths))

@@ -27,14 +27,28 @@ Style = Literal["soft", "lines", "scribble"]
 
 
 class Detector(FrameModel):
-    """`detector(image)` is float32 (H, W) in [0, 1]; a motion model also takes the next frame.
+    """Finds boundaries: `detector(image)` is float32 (H, W) in [0, 1]. A motion model also takes the next frame.
 
-    The maps at all `scales` are averaged. In the `style` "soft" the mean is then thinned if `nms`, and cut into 0 and 1
-    at `threshold`. "lines" are one pixel wide and a "scribble" is bold; both hold 0 and 1, and keep the lines that
-    reach `threshold`, which by default follows the map's brightness.
+    One instance may be used from several threads, and in the workers of a pool or a DataLoader. A forked worker uses
+    the parent's copy, with PyTorch on one thread; a GPU needs the `spawn` method. A pickle holds the files' paths and
+    not the weights, so the copy refuses files that have changed.
 
-    A `blob` that is no probability comes as it is unless `sigmoid`; `channel` picks one of several.
-    Further `options`, such as `resolution`, are those of `FrameModel`.
+    Args:
+        model: A built-in name, a prototxt or an ONNX file.
+        weights: A file of weights. Default: a built-in model's own.
+        device: "cpu", "cuda" or "cuda:N". Default: a GPU if there is one.
+        precision: "exact" or "fast".
+        style: "soft" is the grey map. "lines" are one pixel wide and a "scribble" is bold; both hold 0 and 1.
+        scales: The maps at these multiples of the resolution are averaged.
+        nms: Thin a soft map by non-maximum suppression.
+        threshold: Cut a soft map into 0 and 1 here. In the other styles, keep the lines that reach it; by default it
+            follows the map's brightness.
+        channel: One channel of a blob that has several.
+        sigmoid: The blob holds logits. Without this, a blob that is no probability comes as it is.
+        options: Those of `FrameModel`, such as `resolution`, `blob` and `preprocessing`.
+
+    Raises:
+        CaffeCompatError: A file cannot be read, the weights do not fit, or the model gives no map of the picture.
     """
 
     def __init__(

@@ -32,10 +32,19 @@ def open_engine(
     backend: str | None = None,
     builder: cache.NetBuilder | None = None,
 ) -> Engine:
-    """`outputs` are blob names; by default the one that `detect` shows. The precision "fast" needs a `calibration`.
+    """A network as a function from float32 arrays to arrays, both by blob name, with no preprocessing.
 
-    `backend`, or else $CAFFE_COMPAT_BACKEND, insists on one of BACKENDS. By default the fastest that can run the
-    network is taken. With a `builder`, `source` only names the network in messages.
+    Args:
+        source: The network, from `ModelSource.find`.
+        outputs: Blob names. Default: the one that `detect` shows.
+        device, precision: As for `Detector`.
+        calibration: The samples that the precision "fast" needs.
+        backend: "native", "onnxruntime" or "torch". Default: $CAFFE_COMPAT_BACKEND, or else the fastest that can run
+            it.
+        builder: A function that builds the network, which `source` then only names in messages.
+
+    Raises:
+        CaffeCompatError: The network cannot be built, or the back end or device cannot run it.
     """
     backend = backend or os.environ.get("CAFFE_COMPAT_BACKEND") or None
     if backend not in (None, *BACKENDS):

@@ -32,16 +32,21 @@ MAX_GAP = 30
 
 
 class FrameModel(ABC):
-    """`model` is a built-in name, a prototxt or an ONNX file. One instance may be used from several threads, and
-    from other processes, by forking or pickling.
+    """What `Detector` and `Segmenter` share: their further options, calling them, and `stream`.
 
-    `resolution` is the shorter side, in pixels, at which the network sees a frame. Results keep the frame's size.
-
-    `flow` replaces the model's own flow method: a name such as "dis-fine" or "raft", a flow network with its
-    `flow_weights`, a folder of flow files, or a function of two frames. `boundaries` likewise replaces the model
-    that makes a MOTION_BOUNDARY or THREE_EDGES input: another model, with `boundary_weights`, or a folder of maps.
-
-    In a clip, a model that finds motion compares each frame with the one `gap` frames on in the same scene.
+    Args:
+        model, weights, device, precision: As for `Detector`.
+        dialect: The fork that the prototxt was written for. Default: the one that the files show.
+        blob: Another blob than the model's default output.
+        resolution: The shorter side, in pixels, at which the network sees a frame. Results keep the frame's size.
+        preprocessing: A `Preprocessing`, in place of the model's own.
+        flow: In place of the model's own flow method: a name such as "dis-fine" or "raft", a flow network, a folder of
+            flow files, or a function of two frames.
+        flow_weights: The weights of a `flow` network.
+        boundaries: In place of the model that makes a MOTION_BOUNDARY or THREE_EDGES input: another model, or a folder
+            of maps.
+        boundary_weights: The weights of a `boundaries` model.
+        gap: In a clip, a model that finds motion compares each frame with the one so many frames on, up to 30.
     """
 
     def __init__(
@@ -105,7 +110,16 @@ class FrameModel(ABC):
         *,
         flow: Flow | PathLike | None = None,
     ) -> Array:
-        """The (H, W) result for a path, a PIL image or an RGB uint8 array. `flow` runs to the next frame."""
+        """The (H, W) result for one picture.
+
+        Args:
+            image: A path, a PIL image, or an array: grey, RGB or RGBA, as uint8, uint16 or float in [0, 1].
+            next_frame, previous_frame: Its neighbours, of the same size, for a model that looks at motion.
+            flow: The float32 (H, W, 2) flow to the next frame, or its file, in place of an estimate.
+
+        Raises:
+            CaffeCompatError: A picture cannot be read, or a motion model gets no neighbour.
+        """
         return self._result(*self._inputs_of_images(image, next_frame, previous_frame, flow))
 
     def stream(self, frames: PathLike | Iterable[ImageLike]) -> Iterator[Array]:

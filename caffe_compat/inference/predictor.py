@@ -45,11 +45,15 @@ class Predictor:
 
     Args:
         model: A prototxt or an ONNX file.
+        weights, device, precision, dialect, preprocessing: As for `Detector`.
         labels: A text file with a line for each class, a labelmap, or the names themselves.
         top: The most predictions for a picture. By default 5 classes, or all boxes.
         threshold: The least score. By default 0 for classes and 0.5 for boxes.
         blob: The blob with the scores or the boxes, if it is not the last.
         resolution: The shorter side at which the network runs. By default pictures are stretched to its input's size.
+
+    Raises:
+        CaffeCompatError: The network gives neither classes nor boxes, or the number of labels is wrong.
     """
 
     def __init__(

@@ -20,12 +20,22 @@ _MAX_RESOLUTION = isqrt(MAX_PIXELS)
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Overrides for every picture that a network takes. The network gets (value - mean) * scale, from 0 to 255."""
+    """Overrides for every picture that a network takes. The network gets (value - mean) * scale, from 0 to 255.
 
-    mean: Sequence[float] | PathLike | None = None  # a .binaryproto or .npy file gives its average for each channel
+    Args:
+        mean: One number or one for each channel, or a .binaryproto or .npy file, which gives its average for each.
+        scale: One number, or one for each channel.
+        channels: "bgr", "rgb" or "grey". `mean` and `scale` follow this order.
+        size: The height and width at which the network runs.
+
+    Raises:
+        CaffeCompatError: The mean's file cannot be read.
+    """
+
+    mean: Sequence[float] | PathLike | None = None
     scale: Sequence[float] | None = None
-    channels: str | None = None  # bgr, rgb or grey
-    size: tuple[int, int] | None = None  # the height and width at which the network runs
+    channels: str | None = None
+    size: tuple[int, int] | None = None
     # What a mean file holds, as (C, H, W).
     mean_picture: Array | None = field(default=None, init=False, repr=False, compare=False)
 

@@ -25,11 +25,17 @@ _CLASS_LINE = re.compile(r"(.*?)[\s,;]*(#[0-9a-fA-F]{6})?")
 
 
 class Segmenter(FrameModel):
-    """`segmenter(image)` is int32 (H, W): at each pixel, the number of the class with the highest score.
+    """Labels each pixel: `segmenter(image)` is int32 (H, W), the number of the class with the highest score.
 
-    An output of one channel is an ArgMax's class numbers, or the probability of class 1. `classes` is a text file with
-    a line for each class: its name, and optionally a colour as #rrggbb.
-    Further `options` are those of `FrameModel`.
+    An output of one channel is an ArgMax's class numbers, or the probability of class 1.
+
+    Args:
+        model, weights, device, precision: As for `Detector`.
+        classes: A text file with a line for each class: its name, and optionally a colour as #rrggbb.
+        options: Those of `FrameModel`.
+
+    Raises:
+        CaffeCompatError: A file cannot be read, the weights do not fit, or too few classes are named.
     """
 
     def __init__(

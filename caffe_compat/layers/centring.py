@@ -8,6 +8,8 @@ from caffe_compat.layers.torch_ops import Value, apply
 
 @built_in("CentredCrop")
 class CentredCrop(GraphLayer):
+    """The middle of the first bottom, at the height and width of the second, as in OpenCV's HED script."""
+
     bottoms = (2, 2)
 
     def forward(self, x: Value, reference: Value) -> Value:

@@ -64,7 +64,10 @@ class ClassLoss(Loss):
 
 @built_in("SoftmaxWithLoss")
 class SoftmaxWithLoss(ClassLoss):
-    """The SegNet fork's `class_weighting` counts only with `weight_by_label_freqs`, and not in the divisor."""
+    """The SegNet fork's `class_weighting` counts only with `weight_by_label_freqs`, and not in the divisor.
+
+    A label outside the classes is an error.
+    """
 
     tops = (1, 2)
     options = (*COMMON_OPTIONS, "weight_by_label_freqs", "class_weighting")
@@ -153,6 +156,8 @@ class ItemLoss(ClassLoss):
 
 @built_in("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(ItemLoss):
+    """It has no `loss_param` options, so setting one is an error."""
+
     def forward(self, probabilities: Tensor, labels: Tensor) -> Tensor:
         rows, labels = self.rows(probabilities, labels)
         return -_floored(rows.gather(1, labels[:, None]), LEAST_PROBABILITY).log().mean()
@@ -160,6 +165,8 @@ class MultinomialLogisticLoss(ItemLoss):
 
 @built_in("HingeLoss")
 class HingeLoss(ItemLoss):
+    """It has no `loss_param` options, so setting one is an error."""
+
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
         rows, labels = self.rows(scores, labels)
         is_label = torch.arange(rows.shape[1], device=rows.device) == labels[:, None]

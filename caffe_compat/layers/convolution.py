@@ -83,7 +83,10 @@ class Im2col(Windowed):
 
 @built_in("Convolution")
 class Convolution(Windowed):
-    """Each bottom goes through the same filters to its own top. Only pictures, NxCxHxW, have graph operations."""
+    """Any number of spatial axes, with groups and dilation. The kernel must fit its padded bottom.
+
+    Each bottom goes through the same filters to its own top. Unless it is NxCxHxW, the layer is traced for ONNX.
+    """
 
     has_filters = True
     bottoms = tops = (1, None)

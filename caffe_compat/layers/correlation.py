@@ -20,6 +20,9 @@ class Correlation(Layer):
 
     A row is cut into blocks of pixels. One matrix product compares a block with everything within its reach in another
     row, and the wanted band is picked from that: more arithmetic than a loop over displacements, but far faster.
+
+    It has MULTIPLY and SUBTRACT, any odd kernel and both strides. `max_displacement` is at most 256. `do_abs` and
+    `single_direction` are refused.
     """
 
     bottoms = (2, 2)

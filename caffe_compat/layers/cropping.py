@@ -15,6 +15,8 @@ from caffe_compat.schema.shapes import Shape, canonical_axis
 
 @built_in("Crop")
 class Crop(GraphLayer):
+    """Without a `crop_param`, its meaning depends on the dialect."""
+
     bottoms = (2, 2)
 
     def setup(self, *bottoms: Shape) -> None:
@@ -30,7 +32,10 @@ class Crop(GraphLayer):
 
 @built_in("AutoCrop")
 class AutoCrop(Crop):
-    """Works out the offsets that align its bottoms, and writes them into `crop_param`."""
+    """HED's and RCF's: crops the first bottom so that it lines up with the second.
+
+    The offsets follow from the kernels, strides and pads before both, and are written into `crop_param`.
+    """
 
     def connect(self, blobs: Mapping[str, Symbol]) -> None:
         offsets = aligning_offsets(*(blobs[name].grids for name in self.spec.bottom))

@@ -63,7 +63,11 @@ def _prior_centres(settings: Message) -> list[tuple[float, float]]:
 
 @built_in("PriorBox")
 class PriorBox(GraphLayer):
-    """Boxes around each pixel of the first bottom, as shares of the second, the picture. Channel 1 has variances."""
+    """Boxes around each pixel of the first bottom, as shares of the second, the picture. Channel 1 has variances.
+
+    It also has OpenCV's `width`, `height`, `offset_w`, `offset_h` and `additional_y_offset`, and TextBoxes++'s
+    `denser_prior_boxes`. Its `clip` is false by default, as in SSD's fork; in OpenCV it is true.
+    """
 
     bottoms = (2, 2)
     corners: Tensor
@@ -102,8 +106,11 @@ class PriorBox(GraphLayer):
 class DetectionOutput(GraphLayer):
     """Rows of (image, class, score, left, top, right, bottom), by image, then class, then falling score.
 
-    How many there are depends on the values. With no detection at all, each image has a row of its number and -1s.
-    A fourth bottom is the picture, or else RefineDet's objectness; a fifth has RefineDet's offsets for the priors.
+    How many there are depends on the values. With no detection at all, each image has a row of its number and -1s. A
+    fourth bottom is the picture, or else RefineDet's objectness; a fifth has RefineDet's offsets for the priors.
+
+    It saves and shows nothing, and does not export with `eta`. It also has OpenCV's `clip` and `normalized_bbox`,
+    TextBoxes++'s `use_polygon`, and RefineDet's `objectness_score`.
     """
 
     bottoms = (3, 5)

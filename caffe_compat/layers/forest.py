@@ -57,7 +57,10 @@ class _Channels(_OnPictures):
 
 @built_in("AppearanceChannels")
 class AppearanceChannels(_Channels):
-    """Colour and gradients of an RGB picture (0 to 255), at half its size."""
+    """Colour and gradients of an RGB picture (0 to 255), at half its size.
+
+    The 13 channels are Luv, and at two scales the gradient's length, whole and in four directions.
+    """
 
     takes: ClassVar = {"picture": 3}
     gives = 13
@@ -70,7 +73,11 @@ class AppearanceChannels(_Channels):
 
 @built_in("FlowChannels")
 class FlowChannels(_Channels):
-    """The flow from a frame to its neighbour, the flow's gradients and its warping errors, at half size."""
+    """The flow from a frame to its neighbour, the flow's gradients and its warping errors, at half size.
+
+    The bottoms are the two frames and the flow. The 9 channels are the flow, its gradient whole and in four directions,
+    and the warping errors of colour and of gradient.
+    """
 
     bottoms = (3, 3)
     takes: ClassVar = {"frame": 3, "neighbouring frame": 3, "flow": 2}
@@ -87,6 +94,10 @@ class StructuredForest(_OnPictures):
     """Boundaries from a picture and any channels at half its size, from 0 to 1. A third bottom is the label for `grow`.
 
     The blobs are the nodes, the leaves, and how many nodes test each channel.
+
+    The picture serves for sharpening. There may be up to 512 channels from any layers, at half its size rounded up;
+    join them with `Concat`. A label from 0.5 to 1 is a boundary, and patches that touch a label above 1 are left out.
+    Give `SceneData` `one_annotator: true`, because several annotators' lines enclose slivers that are no regions.
     """
 
     is_grown = True

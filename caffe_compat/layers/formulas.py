@@ -34,5 +34,7 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
 
 @built_in(*_FORMULAS)
 class Formula(GraphLayer):
+    """OpenCV's activations, with its default constants and no settings."""
+
     def forward(self, x: Value) -> Value:
         return _FORMULAS[self.spec.type](x)

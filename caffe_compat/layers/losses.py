@@ -64,6 +64,8 @@ class Loss(Layer):
 
 @built_in("EuclideanLoss")
 class EuclideanLoss(Loss):
+    """It has no `loss_param` options, so setting one is an error."""
+
     options = ()
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:

@@ -64,6 +64,8 @@ class _Standardize(torch.autograd.Function):
 
 @built_in("MVN")
 class MVN(Layer):
+    """It has Caffe's gradient, which is not the exact one for a large `eps`."""
+
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.mvn_param
         self.kept_axes = 1 if settings.across_channels else 2

@@ -28,6 +28,8 @@ class Pooling(Layer):
     """The second top of MAX holds each maximum's place in its map, as row * width + column.
 
     A blob of NxCxDxHxW is pooled over its rows and columns, and then in depth.
+
+    The methods are MAX, AVE and STOCHASTIC. Sizes round up, or down with `round_mode: FLOOR` or `ceil_mode: false`.
     """
 
     preserves = "values"
@@ -158,7 +160,7 @@ def _pool_filled_windows(kind: str, window: Window, x: Value) -> Value:
 
 @built_in("SPP")
 class SPP(Layer):
-    """Pools each map into 1, 2x2, 4x4 and so on bins, whatever its size."""
+    """Pools each map into 1, 2x2, 4x4 and so on bins, whatever its size, by MAX or AVE."""
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.spp_param

@@ -90,7 +90,10 @@ def _regions_and_scores(rows: Value) -> tuple[Value, Value]:
 
 @built_in("Proposal")
 class Proposal(Proposing):
-    """As in OpenCV: `min_size` has no effect, and rows of zeros make the count up to `post_nms_topn`."""
+    """As in OpenCV: `min_size` has no effect, and rows of zeros make the count up to `post_nms_topn`.
+
+    It takes one picture at a time.
+    """
 
     sizes_vary = True
     filling: Tensor
@@ -117,7 +120,11 @@ class Proposal(Proposing):
 
 @built_in("RPNProposal")
 class RPNProposal(Proposing):
-    """py-faster-rcnn's Python layer, with that project's default limits. If no box is left, one row is (0, -1, ...)."""
+    """py-faster-rcnn's Python layer, with that project's default limits. If no box is left, one row is (0, -1, ...).
+
+    It runs in place of `rpn.proposal_layer` unless you supply that module, and reads `feat_stride`, `scales` and
+    `ratios`. The limits are 6,000 boxes before suppression at 0.7, 300 after it, and 16 pixels a side.
+    """
 
     sizes_vary = True
 
@@ -140,7 +147,10 @@ class RPNProposal(Proposing):
 
 @built_in("TextProposal")
 class TextProposal(Proposing):
-    """CTPN's Python layer. Every anchor gives a box, 16 pixels wide, of which only the top and bottom move."""
+    """CTPN's Python layer. Every anchor gives a box, 16 pixels wide, of which only the top and bottom move.
+
+    It runs in place of `layers.text_proposal_layer` unless you supply that module.
+    """
 
     middles: Tensor
 

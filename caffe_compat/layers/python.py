@@ -58,6 +58,8 @@ class UserLayer:
 
 @built_in("Python")
 class Python(Layer):
+    """Runs a subclass of `caffe.Layer`. It needs `--plugin`, and does not export."""
+
     bottoms = tops = (0, None)
     traceable = False
 

@@ -119,6 +119,12 @@ class Recurrent(Layer):
 
 @built_in("LSTM")
 class LSTM(Recurrent):
+    """A call goes on from the last one's state until `net.forget()`.
+
+    An export starts each call from zeros and has a fixed number of time steps; `expose_hidden` passes the state in and
+    out.
+    """
+
     states, gates = 2, 4
 
     def step(self, drive: Tensor, continues: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -127,6 +133,8 @@ class LSTM(Recurrent):
 
 @built_in("RNN")
 class RNN(Recurrent):
+    """It keeps its state, and exports, as `LSTM` does."""
+
     states = gates = 1
 
     def setup(self, *bottoms: Shape) -> None:
@@ -143,7 +151,10 @@ class RNN(Recurrent):
 
 @built_in("Lstm")
 class Lstm(GraphLayer):
-    """CTPN's. It takes no markers, and every call starts from zeros, so the number of time steps is free."""
+    """CTPN's. It takes no markers, and every call starts from zeros, so the number of time steps is free.
+
+    It does not train with `clipping_threshold`.
+    """
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.lstm_param

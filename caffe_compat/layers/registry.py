@@ -18,10 +18,15 @@ LAYER_TYPES: dict[str, type[Layer]] = {}
 
 
 def register_layer(*type_names: str, replace: bool = False) -> Callable[[ModuleClass], ModuleClass]:
-    """A class decorator that makes a `Layer`, or any torch module, available to prototxts under these `type` names.
+    """A class decorator that makes a `Layer`, or any torch module, available to prototxts.
 
-    Taking over a BVLC type or another class of yours needs `replace`. A fork's type does not, nor does defining the
-    same class again, as in a notebook.
+    Args:
+        type_names: The `type` or types that prototxts call it by.
+        replace: Take over a BVLC type or another class of yours. A fork's type does not need this, nor does defining
+            the same class again, as in a notebook.
+
+    Raises:
+        CaffeCompatError: The class is no torch module, or the name is taken.
     """
     if not type_names or not all(isinstance(name, str) for name in type_names):
         raise CaffeCompatError('register_layer needs the type name, as in @register_layer("MyLayer")')

@@ -48,7 +48,11 @@ def _filtered_rows(x: Tensor, places: Tensor, kernel: Kernel, width: Tensor, rea
 
 @built_in("Resample")
 class Resample(Layer):
-    """To `height` and `width`, by `factor`, or to the last bottom's size rounded up to the two multiples."""
+    """To `height` and `width`, by `factor`, or to the last bottom's size rounded up to the two multiples.
+
+    It has NEAREST, LINEAR and CUBIC. Like FlowNet's fork, it centres each axis with the other's step, a shift of under
+    a pixel when the two differ. Unlike the fork, it has a gradient.
+    """
 
     bottoms = (1, 2)
 

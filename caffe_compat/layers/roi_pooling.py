@@ -69,7 +69,7 @@ class RegionPooling(GraphLayer):
 
 @built_in("ROIPooling")
 class ROIPooling(RegionPooling):
-    """Fast R-CNN's: the maximum of each bin."""
+    """Fast R-CNN's: the maximum of each bin. An image number outside the batch stands for the nearest image."""
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.roi_pooling_param

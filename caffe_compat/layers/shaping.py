@@ -85,6 +85,8 @@ class Tile(Rearranging):
 
 @built_in("Reverse")
 class Reverse(Rearranging):
+    """CTPN's."""
+
     def setup(self, *bottoms: Shape) -> None:
         self.op = ops.Reverse(canonical_axis(self.spec.reverse_param.axis, len(bottoms[0])))
 
@@ -99,6 +101,8 @@ def shuffled_channels(shape: Shape, groups: int) -> ops.Take:
 
 @built_in("ShuffleChannel")
 class ShuffleChannel(Rearranging):
+    """ShuffleNet's."""
+
     def setup(self, *bottoms: Shape) -> None:
         require_positive(self.spec.shuffle_channel_param, "group")
         self.op = shuffled_channels(bottoms[0], self.spec.shuffle_channel_param.group)
@@ -134,7 +138,7 @@ class Split(GraphLayer):
 
 @built_in("Silence")
 class Silence(Sink):
-    """Uses up its bottoms, so that they are not outputs."""
+    """Uses up its bottoms, so that they are not outputs, unless the network has no other."""
 
     # Some deploy files silence their own result, and the user reads that blob.
     shows_bottoms = "if there is no other"

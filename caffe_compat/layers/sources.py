@@ -53,18 +53,28 @@ class Pictures(Source):
 
 @built_in("Data")
 class Data(Pictures):
+    """Training reads LMDB, raw or encoded, with the `lmdb` extra.
+
+    As an input, a data layer has its crop or new size. Else it has the channels and square size that the weights need,
+    or 3x256x256. `--shape` overrides that.
+    """
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.with_class(self.picture(self.spec.data_param.batch_size))
 
 
 @built_in("WindowData")
 class WindowData(Pictures):
+    """It serves as an input only: training cannot read its data."""
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.with_class(self.picture(self.spec.window_data_param.batch_size))
 
 
 @built_in("ImageData")
 class ImageData(Pictures):
+    """Training reads lines of `picture number`."""
+
     def listed_picture(self) -> Shape:
         settings = self.spec.image_data_param
         return self.picture(settings.batch_size, settings.is_color, settings.new_height, settings.new_width)
@@ -75,12 +85,20 @@ class ImageData(Pictures):
 
 @built_in("ImageLabelmapData")
 class ImageLabelmapData(ImageData):
+    """HED's. Training reads lines of `picture label`.
+
+    A label is its grey value over 255, rounded; in a BSDS .mat file that value is the share of the annotators. For
+    RCF's loss, pixels above 0 and below half are skipped.
+    """
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.with_map(self.listed_picture())
 
 
 @built_in("FloData")
 class FloData(ImageData):
+    """It serves as an input only: training cannot read its data."""
+
     tops = (1, 1)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
@@ -90,6 +108,11 @@ class FloData(ImageData):
 
 @built_in("DenseImageData")
 class DenseImageData(Pictures):
+    """SegNet's. Training reads lines of `picture label`, with class numbers as grey values or palette indices.
+
+    As an input it is 360x480 by default.
+    """
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         settings = self.spec.dense_image_data_param
         height = settings.crop_height or settings.new_height or CAMVID_SIZE[0]
@@ -99,6 +122,8 @@ class DenseImageData(Pictures):
 
 @built_in("MemoryData")
 class MemoryData(Pictures):
+    """Training reads the arrays of pycaffe's `set_input_arrays`."""
+
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         settings = self.spec.memory_data_param
         require_positive(settings, "batch_size", "channels", "height", "width")
@@ -107,6 +132,11 @@ class MemoryData(Pictures):
 
 @built_in("HDF5Data")
 class HDF5Data(Pictures):
+    """Training reads a list of HDF5 files, or one such file, with the `hdf5` extra.
+
+    Unlike Caffe, it shuffles across all the files.
+    """
+
     tops = (1, None)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

@@ -34,6 +34,8 @@ class MirrorEdges(GraphLayer):
 
 @built_in("GELU")
 class GELU(GraphLayer):
+    """The exact form."""
+
     def forward(self, x: Value) -> Value:
         return apply(ops.Gelu(), x)
 

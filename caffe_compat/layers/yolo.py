@@ -131,7 +131,11 @@ def _biases(settings: Message, needed: int) -> Tensor:
 
 @built_in("YoloDetectionOutput")
 class YoloDetectionOutput(YoloOutput):
-    """YOLOv2's. Every bottom has the same anchors."""
+    """YOLOv2's. Every bottom has the same anchors.
+
+    Rows are as in `DetectionOutput`, by falling score, with classes from 1. Each image of a batch has its own rows; the
+    fork mixes them.
+    """
 
     def setup(self, *bottoms: Shape) -> None:
         settings = self.spec.yolo_detection_output_param

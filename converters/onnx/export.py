@@ -67,11 +67,25 @@ def export_onnx(
     precision: str = "exact",
     calibration: Calibration | None = None,
 ) -> Export:
-    """Write the blobs `outputs`: by default all of the network's, or with `preprocess` the one that `detect` shows.
+    """Write a network as an ONNX file, after checking it against the network in ONNX Runtime.
 
-    Every axis that the network lets vary is free, except on the inputs in `fixed`. `model_info` replaces the
-    network's own. `preprocess` makes picture inputs uint8 RGB (N, H, W, 3). The precision "fast" is int8, which needs
-    a `calibration`, unless `dtype` is "fp16".
+    Args:
+        net: A network from `load`.
+        path: The file to write.
+        outputs: Blob names. Default: all the network's outputs, or with `preprocess` the one that `detect` shows.
+        fixed: The inputs whose shapes are fixed. On the others, every axis that the network lets vary is free.
+        opset: The operator set, from 13. Default: 18.
+        dtype: "fp32" or "fp16".
+        model_info: A ModelInfo in place of the network's own.
+        preprocess: Picture inputs become uint8 RGB (N, H, W, 3), and logits become probabilities.
+        precision: "fast" is int8, unless `dtype` is "fp16".
+        calibration: The samples that int8 needs.
+
+    Returns:
+        A report, which prints as that of the command `export`.
+
+    Raises:
+        CaffeCompatError: A layer has no ONNX form, the file would differ from the network, or ONNX Runtime is missing.
     """
     if dtype not in ("fp32", "fp16") or precision not in ("exact", "fast"):
         raise CaffeCompatError(f"dtype is fp32 or fp16 and precision is exact or fast, not {dtype!r} and {precision!r}")
