@@ -1,12 +1,18 @@
-"""Draw the manual's pictures from the sample photo, with the shipped weights: python docs/pictures.py"""
+"""Draw the manual's pictures from the sample photo, with the shipped weights.
 
+python -m docs.pictures [HED_CAFFEMODEL]. The tutorial's pictures are drawn only if HED's weights are given.
+"""
+
+import sys
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from PIL import Image, ImageDraw, ImageFont
 
-from caffe_compat import Detector
+from caffe_compat import Detector, ModelSource
 from caffe_compat.inference.detector import Style
+from tests.project.manual import edited_hed
 
 DOCS = Path(__file__).parent
 PHOTO = Image.open(DOCS.parent / "caffe_compat/sample.jpg")
@@ -41,12 +47,26 @@ def save_grey(sheet: Image.Image, name: str) -> None:
     sheet.convert("L").point(lambda level: round(level / 15) * 15).save(DOCS / name, optimize=True)
 
 
+def draw_tutorial(photo: Image.Image, weights: str) -> None:
+    def bright(detector: Detector) -> Image.Image:
+        return Image.fromarray(detector.picture(detector(PHOTO))).resize(PANEL, Image.Resampling.LANCZOS)
+
+    fused, side = (bright(Detector("hed", weights, blob=blob)) for blob in (None, "sigmoid-dsn1"))
+    with TemporaryDirectory() as folder:
+        (edited := Path(folder) / "edited.prototxt").write_text(edited_hed())
+        smaller = bright(Detector(ModelSource.find(edited, weights, partial=True)))
+    row({"photo.jpg": photo, "--blob sigmoid-dsn1": side, "hed.png": fused}).save(DOCS / "hed.jpg", quality=80)
+    row({"photo.jpg": photo, "hed.png": fused, "edited.png": smaller}).save(DOCS / "edited.jpg", quality=80)
+
+
 def main() -> None:
     photo = PHOTO.resize(PANEL, Image.Resampling.LANCZOS)
     row({"photo": photo, "soft map": panel(), "lines": panel("lines")}).save(DOCS / "example.jpg", quality=88)
     save_grey(row({f"--resolution {side}": panel(resolution=side) for side in (128, 384, 1024)}), "resolutions.png")
     styles: tuple[Style, ...] = "soft", "lines", "scribble"
     save_grey(row({f"--style {style}": panel(style) for style in styles}), "styles.png")
+    for weights in sys.argv[1:]:
+        draw_tutorial(photo, weights)
 
 
 if __name__ == "__main__":

@@ -81,11 +81,11 @@ def run(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_readmes_way_into_an_environment_keeps_its_opencv(run):
+def test_the_manuals_way_into_an_environment_keeps_its_opencv(run):
     """This OpenCV needs NumPy 1 but does not say so, and pip would gladly upgrade NumPy for our other requirements."""
     run(*UV_INSTALL, "opencv-contrib-python-headless==4.8.1.78", "numpy<2")
     run("git", "clone", "--quiet", ROOT, "clone")
-    (line,) = re.findall(r"^pip install \. .*", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
+    (line,) = re.findall(r"^pip install \. .*", (ROOT / "docs/installing.md").read_text(encoding="utf-8"), re.MULTILINE)
     run("bash", "-c", f"cd clone && {line}")
     run(
         "python", "-c", "import cv2; assert cv2.__version__ == '4.8.1'; cv2.dnn.readNetFromCaffe, cv2.ximgproc.thinning"
@@ -123,6 +123,13 @@ def test_installed_package_works(way, run, tmp_path):
     (tmp_path / "solver.prototxt").write_text(SOLVER)
     run(command, "train", "-solver", "solver.prototxt")
     assert (tmp_path / "trained.caffemodel").is_file()
+
+    for folder, file in (("pictures", "photo.jpg"), ("lines", "labels/photo.png")):
+        (tmp_path / folder).mkdir()
+        for name in "ab":
+            shutil.copy(tmp_path / file, tmp_path / folder / f"{name}{Path(file).suffix}")
+    run(command, "finetune", "pictures", "lines", "-o", "mine.caffemodel", "--iterations", "1")
+    assert (tmp_path / "mine_examples.png").is_file()
 
 
 def _sources():
