@@ -1,10 +1,11 @@
 """The other ways to run a network, as runners for `race`, and the files that they need."""
 
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,10 @@ def hed_with_offsets(folder: Path) -> Path:
     return folder / "hed.prototxt"
 
 
+class PeerFailed(Exception):
+    pass
+
+
 class Peer:
     """A call runs the network once. The peer times itself, on an input that is already preprocessed."""
 
@@ -45,10 +50,11 @@ class Peer:
         self._process, self._output = process, output
 
     def __call__(self) -> Seconds:
-        print(file=self._process.stdin, flush=True)
+        with suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"\n")
         answer = self._process.stdout.readline()
         if not answer:
-            raise RuntimeError(f"{self._process.args} failed")
+            raise PeerFailed(self._process.args)
         return Seconds(answer)
 
     def result(self) -> np.ndarray:
@@ -57,12 +63,12 @@ class Peer:
 
 
 @contextmanager
-def peer(library: str, blob: np.ndarray, *model: object) -> Iterator[Peer]:
+def peer(library: str, blobs: np.ndarray | dict[str, np.ndarray], *model: object) -> Iterator[Peer]:
     """See peer.py for the libraries and what `model` is for each."""
     python = sys.executable if library == "onnxruntime" else interpreter("PEERS_PYTHON")
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "input.npy"), Path(folder, "output.npy")
-        np.save(source, blob)
+        source, target = Path(folder, "inputs.npz"), Path(folder, "output.npy")
+        np.savez(source, **blobs if isinstance(blobs, dict) else {"data": blobs})
         command = [python, "-P", Path(__file__).with_name("peer.py"), library, source, target, *map(str, model)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
             yield Peer(process, target)

@@ -9,7 +9,7 @@ import numpy as np
 
 from caffe_compat.backends.base import Engine
 from caffe_compat.backends.cache import Request
-from caffe_compat.backends.native import suitability
+from caffe_compat.backends.native.suitability import machine_obstacle
 from caffe_compat.backends.torch_engine import TorchEngine, fast_numbers
 from caffe_compat.calibration import Deviation, Samples
 from caffe_compat.converters.onnx.checking import require_equal, trial
@@ -18,7 +18,6 @@ from caffe_compat.converters.onnx.session import NotExportable
 from caffe_compat.disk_cache import Entry
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph.graph import Graph
-from caffe_compat.graph.ops import Attention
 from caffe_compat.graph.passes import optimised
 from caffe_compat.graph.passes.margins import narrow_margins
 from caffe_compat.graph.storing import pack_graph
@@ -28,27 +27,19 @@ from caffe_compat.schema.usage import default_output
 
 logger = logging.getLogger(__name__)
 
-# With this share of its arithmetic in Winograd's form, a network is faster on our kernels than on ONNX Runtime.
-_WINOGRAD_SHARE = 0.4
 
-
-def choose_backend(graph: Graph, device: str, fast: bool) -> str:
-    if device != "cpu" or graph.opaque:
+def choose_backend(graph: Graph, device: str) -> str:
+    if device != "cpu":
         return "torch"
-    has_runtime = find_spec("onnxruntime") is not None
-    # ONNX Runtime has no Winograd convolution and no windowed attention, and its int8 is far rougher than our int16.
-    gains = suitability.winograd_share(graph) >= _WINOGRAD_SHARE or any(
-        isinstance(each.op, Attention) for each in graph.nodes
-    )
-    if not suitability.obstacle(graph) and (gains or fast or not has_runtime):
+    if machine_obstacle() is None:
         return "native"
-    return "onnxruntime" if has_runtime else "torch"
+    return "onnxruntime" if find_spec("onnxruntime") and not graph.opaque else "torch"
 
 
 def convert(request: Request) -> tuple[Engine, Entry | None]:
     """The engine, and what the cache should keep, if anything."""
     job = _Conversion(request)
-    backend = request.backend or choose_backend(job.graph, request.device, request.calibration is not None)
+    backend = request.backend or choose_backend(job.graph, request.device)
     if backend == "torch":
         return job.on_torch(), None
     try:
@@ -88,13 +79,15 @@ class _Conversion:
         return self._fastest(build("fp32"), build, "fp32" if on_host else fast_numbers(device))
 
     def on_native(self) -> tuple[Engine, Entry]:
-        if obstacle := suitability.obstacle(self.graph):
+        if obstacle := machine_obstacle():
             raise NotExportable(obstacle)
         from caffe_compat.backends.native.engine import NativeEngine
 
         def build(numbers: str) -> Engine:
             return NativeEngine(self.graph, replace(self.metadata, numbers=numbers))
 
+        if self.graph.opaque:  # such a layer may have state, or be random
+            return self._fastest(build("fp32"), build, "int16"), Entry({})
         graph, arrays = pack_graph(self.graph)
         return self._fastest(self._checked(build("fp32")), build, "int16"), Entry({"graph": graph}, arrays)
 

@@ -110,6 +110,22 @@ def _run_layer(layer: Any, origin: str, *inputs: Tensor) -> tuple[Tensor, ...]:
             raise CaffeCompatError(str(error).partition("\n")[0]) from error
 
 
+def on_arrays(node: Node) -> Callable[..., list[Any]]:
+    """The node as a function of NumPy arrays, for a back end that lacks its operation."""
+    op = node.op.with_arrays(torch.tensor)
+    run = partial(_run_layer, op.layer, node.origin) if isinstance(op, ops.Opaque) else partial(torch_ops.run, op)
+
+    @torch.no_grad()
+    def function(*inputs: Any) -> list[Any]:
+        # Copies, as a layer may write to its bottoms or keep its tops.
+        return [
+            top.float().numpy().copy()
+            for top in torch_ops.as_tuple(run(*(torch.from_numpy(np.array(x)) for x in inputs)))
+        ]
+
+    return function
+
+
 def fast_numbers(device: str) -> str:
     """The quickest type that torch has for a device. Where bf16 is emulated, it is slower than fp32."""
     if device != "cpu":

@@ -127,7 +127,8 @@ def test_the_work_of_tiling_grows_with_the_pixels():
 @BACKENDS
 def test_fast_reports_its_error_and_does_not_depend_on_the_first_picture(tmp_path, backend, caplog, monkeypatch):
     monkeypatch.setenv("CAFFE_COMPAT_BACKEND", backend)
-    source, picture = seeded(tmp_path, RESIDUAL)[1], photo(96, 128)
+    wide = conv("a", "data", 64) + relu("a") + conv("b", "a", 64, 1) + relu("b") + conv("logit", "b", 1)
+    source, picture = seeded(tmp_path, PICTURE + wide + layer("Sigmoid", "edges", "logit"))[1], photo(96, 128)
     with caplog.at_level(logging.INFO):
         first, second = (Detector(source, device="cpu", precision="fast") for _ in range(2))
     first(np.zeros((32, 32, 3), np.uint8))
@@ -184,18 +185,18 @@ def test_fast_samples_have_a_size_that_the_network_takes(tmp_path):
     [
         pytest.param(SIDES, None, "native", marks=needs_kernels),
         pytest.param(SIDES + layer("TanH", "y", "edges"), None, "native", marks=needs_kernels),
-        (PICTURE + conv("y", "data", 8, 1), None, "onnxruntime"),
-        (PICTURE + layer("MVN", "y", "data"), None, "torch"),
-        (PICTURE + conv("a", "data", 8) + conv("y", "a", 8, more="group: 2"), "onnxruntime", "torch"),
+        pytest.param(PICTURE + layer("MVN", "y", "data"), None, "native", marks=needs_kernels),
         (SIDES + "# on another processor", "kernels", "onnxruntime"),
+        (PICTURE + layer("MVN", "y", "data") + "# on another processor", "kernels", "torch"),
+        (SIDES + "# with neither", "both", "torch"),
     ],
-    ids=["3x3", "tanh", "1x1", "a rare layer", "no runtime", "no kernels"],
+    ids=["3x3", "tanh", "a rare layer", "no kernels", "a rare layer and no kernels", "no runtime either"],
 )
 def test_the_choice_of_back_end(tmp_path, monkeypatch, text, missing, expected):
     monkeypatch.delenv("CAFFE_COMPAT_BACKEND", raising=False)
-    if missing == "onnxruntime":
+    if missing == "both":
         monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    elif missing:
+    if missing:
         monkeypatch.setattr("platform.machine", lambda: "aarch64")
     net, source = seeded(tmp_path, text)
     for _ in ("cold", "warm"):
@@ -241,12 +242,17 @@ def test_wrong_inputs_are_refused(tmp_path, backend):
         ({"precision": "fast"}, "needs a calibration"),
         ({"backend": "caffe"}, "one of native"),
         ({"outputs": ["edge"]}, "Did you mean 'edges'"),
-        ({"backend": "native", "outputs": ["even"]}, "native back end cannot run"),
     ],
 )
 def test_wrong_options_are_refused(tmp_path, options, message):
     with pytest.raises(CaffeCompatError, match=message):
-        open_engine(seeded(tmp_path, UNPOOLING + layer("MVN", "even", "a") + relu("edges"))[1], **options)
+        open_engine(seeded(tmp_path, UNPOOLING + relu("edges"))[1], **options)
+
+
+def test_the_native_back_end_is_refused_on_another_processor(tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    with pytest.raises(CaffeCompatError, match=r"native back end cannot run .* x86-64"):
+        open_engine(seeded(tmp_path, SIDES + "# refused")[1], device="cpu", backend="native")
 
 
 @pytest.mark.parametrize("backend", [pytest.param("native", marks=needs_kernels), "onnxruntime", "torch", "file"])

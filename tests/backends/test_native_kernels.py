@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,10 @@ from torch.nn import functional
 from caffe_compat.backends.native import suitability
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.engine import NativeEngine
-from caffe_compat.backends.native.memory import Arena
+from caffe_compat.backends.native.memory import Arena, aligned
+from caffe_compat.backends.native.pointwise import suits_pairs
+from caffe_compat.backends.native.winograd import WinogradConvolution
+from caffe_compat.backends.native.winograd_forms import best_form
 from caffe_compat.converters.onnx.metadata import Metadata
 from caffe_compat.graph import ops
 from caffe_compat.graph.graph import Graph, Node
@@ -30,7 +34,9 @@ from tests.networks import (
     assert_same,
     bilinear,
     built,
+    conv,
     data,
+    deconv,
     layer,
     layer_by_layer,
     noise,
@@ -50,23 +56,22 @@ TARGETS = pytest.mark.parametrize("target", [None, OLD], ids=["here", "avx2"])
 def engine_for(net, target=None, numbers="fp32"):
     analysis = analyse(net, net.outputs)
     graph = optimised(analysis.graph)
-    assert suitability.obstacle(graph) is None
     return NativeEngine(graph, Metadata(analysis.signature, analysis.locality, numbers), target)
 
 
-def convolved(conv, x, adds=False, target=None, numbers="fp32"):
+def convolved(op, x, adds=False, target=None, numbers="fp32"):
     """What the kernel gives, and what it should."""
-    window, weight, bias = conv.window, torch.tensor(conv.weight).double(), torch.tensor(conv.bias).double()
+    window, weight, bias = op.window, torch.tensor(op.weight).double(), torch.tensor(op.bias).double()
     expected = functional.conv2d(
-        torch.tensor(x.copy()).double(), weight, bias, window.stride, window.before, window.dilation, conv.groups
+        torch.tensor(x.copy()).double(), weight, bias, window.stride, window.before, window.dilation, op.groups
     ).numpy()
     blobs = {"x": x} | ({"addend": noise(*expected.shape, seed=3)} if adds else {})
     expected = expected + blobs.get("addend", 0)
     shapes = {name: blob.shape for name, blob in blobs.items()}
-    graph = Graph(shapes, (Node(conv, tuple(blobs), ("y",), "test"),), {"y": "y"})
+    graph = Graph(shapes, (Node(op, tuple(blobs), ("y",), "test"),), {"y": "y"})
     signature = Signature(shapes, {"y": expected.shape}, dict.fromkeys(blobs, ()), "bvlc", pb.NetParameter())
     found = NativeEngine(graph, Metadata(signature, None, numbers), target)(blobs)
-    return found, {"y": np.maximum(expected, 0) if conv.relu else expected}
+    return found, {"y": np.maximum(expected, 0) if op.relu else expected}
 
 
 def filters(outputs, inputs, kernel=(3, 3), stride=(1, 1), pad=(1, 1), dilation=(1, 1), groups=1, relu=True):
@@ -74,37 +79,64 @@ def filters(outputs, inputs, kernel=(3, 3), stride=(1, 1), pad=(1, 1), dilation=
     return ops.Conv(weight, noise(outputs, seed=2), Window(kernel, stride, pad, pad, dilation), groups, relu)
 
 
+@pytest.fixture
+def always_winograd(monkeypatch):
+    monkeypatch.setattr(WinogradConvolution, "cost", lambda *_: 0)
+
+
 @TARGETS
 @pytest.mark.parametrize(("numbers", "tolerance"), [("fp32", 5e-6), ("int16", 1e-2)])
-@pytest.mark.parametrize(("inputs", "outputs", "adds"), [(32, 128, False), (13, 21, True)])
-def test_winograd(target, numbers, tolerance, inputs, outputs, adds):
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel": (5, 5)},
+        {"kernel": (7, 7), "pad": (3, 2)},
+        {"kernel": (4, 6)},
+        {"kernel": (5, 5), "stride": (2, 2)},
+        {"kernel": (7, 7), "stride": (2, 2), "pad": (3, 3)},
+        {"kernel": (11, 11), "stride": (4, 4), "pad": (0, 0)},
+        {"dilation": (3, 3), "pad": (3, 1)},
+        {"kernel": (7, 7), "dilation": (2, 2), "pad": (6, 6)},
+    ],
+    ids=str,
+)
+def test_winograd_in_pieces(always_winograd, target, numbers, tolerance, window):
+    op = filters(48, 35, **window)
+    assert best_form(op)
+    for size in ((11, 11), (30, 43)):
+        assert_same(*convolved(op, noise(1, 35, *size), True, target, numbers), tolerance)
+
+
+@TARGETS
+@pytest.mark.parametrize(("numbers", "tolerance"), [("fp32", 5e-6), ("int16", 1e-2)])
+@pytest.mark.parametrize(("inputs", "outputs", "adds"), [(32, 128, False), (13, 21, True), (45, 37, True)])
+def test_winograd(always_winograd, target, numbers, tolerance, inputs, outputs, adds):
     for size, pad in (((1, 1), (1, 1)), ((3, 6), (0, 0)), ((45, 62), (1, 1)), ((5, 4), (7, 2))):
-        conv = filters(outputs, inputs, pad=pad, relu=adds)
-        assert suitability.suits_winograd(conv)
-        assert_same(*convolved(conv, noise(2, inputs, *size), adds, target, numbers), tolerance)
+        op = filters(outputs, inputs, pad=pad, relu=adds)
+        assert_same(*convolved(op, noise(2, inputs, *size), adds, target, numbers), tolerance)
 
 
 @TARGETS
 @pytest.mark.parametrize("level", [0, 1e-20, 1, 1e20])
-def test_int16_cannot_overflow_whatever_the_range(target, level):
+def test_int16_cannot_overflow_whatever_the_range(always_winograd, target, level):
     """Equal weights, and patches whose signs suit each plane in turn, give the largest sums that there can be."""
-    conv = ops.Conv(np.ones((64, 2048, 3, 3), np.float32), np.zeros(64, np.float32), Window((3, 3)))
+    op = ops.Conv(np.ones((64, 2048, 3, 3), np.float32), np.zeros(64, np.float32), Window((3, 3)))
     signs = np.sign(noise(1, 1, 10, 42))
     signs[..., :6] = 1
-    found, expected = convolved(conv, np.float32(signs * level).repeat(2048, 1), target=target, numbers="int16")
+    found, expected = convolved(op, np.float32(signs * level).repeat(2048, 1), target=target, numbers="int16")
     np.testing.assert_allclose(found["y"], expected["y"], rtol=0, atol=0.05 * 9 * 2048 * level + 1e-20 * (level == 0))
 
 
 @TARGETS
-@pytest.mark.parametrize(("inputs", "outputs", "adds"), [(26, 40, True), (2048, 64, False)])
+@pytest.mark.parametrize(("inputs", "outputs", "adds"), [(34, 70, True), (2048, 64, False)])
 def test_pointwise_in_int16(target, inputs, outputs, adds):
-    conv = filters(outputs, inputs, (1, 1), pad=(0, 0), relu=adds)
-    assert suitability.suits_pointwise_pairs(conv)
-    conv.weight[0] = 1 / inputs  # with the row of ones below, the largest sum that there can be
+    op = filters(outputs, inputs, (1, 1), pad=(0, 0), relu=adds)
+    assert suits_pairs(op)
+    op.weight[0] = 1 / inputs  # with the row of ones below, the largest sum that there can be
     for size in ((1, 1), (13, 17)):
         x = noise(1, inputs, *size)
         x[:, :, 0] = 1
-        assert_same(*convolved(conv, x, adds, target, "int16"), 1e-2)
+        assert_same(*convolved(op, x, adds, target, "int16"), 1e-2)
 
 
 PAIRS = {
@@ -128,8 +160,8 @@ def test_direct(target, window, channels, planar):
 )
 def test_depthwise(target, channels, window):
     for size in ((4, 5), (11, 37)):
-        conv = filters(channels, channels, groups=channels, **window)
-        assert_same(*convolved(conv, noise(1, channels, *size), channels == 19, target), 2e-6)
+        op = filters(channels, channels, groups=channels, **window)
+        assert_same(*convolved(op, noise(1, channels, *size), channels == 19, target), 2e-6)
 
 
 @TARGETS
@@ -138,6 +170,43 @@ def test_projection(target, channels):
     assert_same(*convolved(filters(1, channels, (1, 1), pad=(0, 0)), noise(1, channels, 5, 7), True, target), 2e-6)
 
 
+@TARGETS
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(48, 64, 2), (64, 64, 16), (6, 24, 6), (15, 9, 3)])
+def test_groups(target, inputs, outputs, groups):
+    assert_same(*convolved(filters(outputs, inputs, groups=groups), noise(2, inputs, 9, 14), True, target), 5e-6)
+
+
+# Blobs that are made inside a Concat's, one of them nested, beside one that is used twice and one that is an input.
+DENSE = (
+    data(1, 6, 9, 11) + conv("a", "data", 19) + pool("b", "a", 3, 1, "pad: 1")
+    + layer("Concat", "ab", "a", "b") + layer("Split", "c", "ab") + norm("c") + layer("ReLU", "c", "c")
+    + conv("d", "c", 256, 1) + conv("e", "d", 256, 3, more="group: 256")
+    + layer("Concat", "all", "ab", "data", "e", "a", "e") + conv("f", "all", 5, 3, more="stride: 2")
+    + layer("Concat", "again", "b", "d")
+)  # fmt: skip
+ACTIVATED = (
+    data(1, 6, 9, 11) + conv("a", "data", 24, 1) + layer("ReLU6", "a6", "a")
+    + conv("b", "a6", 7) + layer("ReLU", "leaky", "b", settings="relu_param { negative_slope: 0.1 }")
+    + conv("c", "a6", 7, 1) + layer("Sigmoid", "gate", "c") + conv("d", "a6", 7, 1)
+    + layer("Eltwise", "gated", "leaky", "gate", "d", settings="eltwise_param { operation: PROD }")
+    + layer("PReLU", "p", "gated") + layer("Eltwise", "most", "p", "d", settings="eltwise_param { operation: MAX }")
+    + layer("LRN", "n5", "most", settings="lrn_param { alpha: 2 }")
+    + layer("LRN", "n3", "a6", settings="lrn_param { local_size: 3 alpha: 1 beta: 0.5 k: 2 }")
+    + layer("LRN", "odd", "a6", settings="lrn_param { alpha: 1 beta: 0.6 }") + conv("after", "odd", 3, 1)
+)  # fmt: skip
+ENLARGED = (
+    data(1, 6, 9, 11) + conv("a", "data", 19, 1)
+    + layer("Interp", "linear", "a", settings="interp_param { zoom_factor: 3 }")
+    + layer("Upsample", "nearest", "a", settings="upsample_param { scale: 2 }")
+    + deconv("up", "a", 5, 4, 2, 1) + deconv("whole", "a", 5, 2, 2) + deconv("gaps", "a", 2, 2, 3)
+    + layer("Concat", "both", "whole", "up", "nearest")
+)  # fmt: skip
+# A layer that is no graph operation, between two that are.
+MIXED = (
+    data(1, 6, 9, 11) + conv("a", "data", 8)
+    + layer("Resample", "b", "a", settings="resample_param { width: 7 height: 5 }")
+    + conv("c", "b", 4) + layer("Softmax", "shares", "c")
+)  # fmt: skip
 OTHERS = (
     data(1, 6, 9, 11)
     + pool("max", "data", 3, 2, "pad: 1") + pool("mean", "data", 3, 2, "pool: AVE")
@@ -151,13 +220,45 @@ OTHERS = (
 
 @TARGETS
 @pytest.mark.parametrize(
-    "text", [OTHERS, SIDES, RESIDUAL, CLASSIFIER, EVERYDAY], ids=["others", "sides", "residual", "fc", "everyday"]
+    "text",
+    [OTHERS, SIDES, RESIDUAL, CLASSIFIER, EVERYDAY, DENSE, ACTIVATED, ENLARGED, MIXED],
+    ids=["others", "sides", "residual", "fc", "everyday", "dense", "activated", "enlarged", "mixed"],
 )
 def test_networks(target, text):
     net = built(text)
     engine, shape = engine_for(net, target), net.inputs["data"]
-    for blob in (noise(*shape), np.int8(noise(3, shape[1], 13, 12) * 3)):
-        assert_same(engine({"data": blob}), layer_by_layer(net, {"data": np.float32(blob)}), 1e-5)
+    batch = np.int8(noise(3, shape[1], 13, 12) * 3)
+    channels_last = noise(shape[0], *shape[2:], shape[1], seed=4).transpose(0, 3, 1, 2)
+    # The sizes share their memory, and each comes back to a plan that was made before.
+    blobs = [noise(*shape), batch, channels_last, noise(*shape, seed=5), batch[::-1]]
+    for blob, found in [(blob, engine({"data": blob})) for blob in blobs]:
+        assert_same(found, layer_by_layer(net, {"data": np.array(blob, np.float32, order="C")}), 1e-5)
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "3"])
+def test_a_batch_shares_a_large_dense_layer_and_gives_each_sample_its_own_result(monkeypatch, threads):
+    monkeypatch.setenv("CAFFE_COMPAT_THREADS", threads)
+    wide = layer(
+        "InnerProduct", "fc", "a", settings='inner_product_param { num_output: 300 weight_filler { type: "msra" } }'
+    )
+    net = built(data(1, 6, 9, 11) + conv("a", "data", 16) + wide + layer("ReLU", "fc", "fc"))
+    blobs = {"data": noise(7, 6, 9, 11)}
+    assert_same(engine_for(net)(blobs), layer_by_layer(net, blobs), 1e-5)
+
+
+def test_memory_grows_for_a_large_picture_and_is_given_back():
+    net = built(data(1, 3, 8, 8) + conv("a", "data", 64, 1) + conv("b", "a", 1))
+    engine, resident = engine_for(net), []
+    for side in (8, 800, 8):
+        blobs = {"data": noise(1, 3, side, side)}
+        found = engine.run_whole(blobs)
+        assert_same(
+            {"b": found["b"][..., :7, :7]},
+            {"b": layer_by_layer(net, {"data": blobs["data"][..., :8, :8]})["b"][..., :7, :7]},
+            1e-5,
+        )
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE"))
+    assert resident[1] - resident[2] > 800 * 800 * 64 * 4 / 2
 
 
 @TARGETS
@@ -193,9 +294,9 @@ def test_a_forked_process_can_go_on(monkeypatch):
 
 
 def test_memory_is_used_again_only_when_no_view_is_left():
-    arena = Arena()
+    arena = Arena(aligned((1024,)))
     view = arena.empty(8, 8, 4)[2:, 2:]
-    address = view.base.ctypes.data
+    address = arena.memory.ctypes.data
     assert not np.shares_memory(view, arena.empty(8, 8, 4))
     del view
     assert address in {blob.ctypes.data for blob in [arena.empty(8, 8, 3), arena.empty(8, 8, 3)]}

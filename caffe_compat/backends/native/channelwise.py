@@ -1,14 +1,14 @@
 """Convolutions that have too few outputs for each input to be a matrix product. Their vectors run along the inputs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from caffe_compat.backends.native.compiling import Target, compiled
-from caffe_compat.backends.native.memory import Arena, Floats, aligned
+from caffe_compat.backends.native.compiling import Kernel, Target, compiled
+from caffe_compat.backends.native.memory import Floats, aligned
+from caffe_compat.backends.native.plan import Plan
 from caffe_compat.backends.native.products import Ending
-from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Value
-from caffe_compat.backends.native.thread_pool import ThreadPool
+from caffe_compat.backends.native.simd import Array, Code, Picture, Value
 from caffe_compat.graph.ops import Conv
 from caffe_compat.schema.geometry import Window
 
@@ -19,47 +19,50 @@ _RUN = 8
 class _Job(NamedTuple):
     """A task is one row of the result."""
 
-    source: Array
-    # A row of channels for each tap, then one for the bias and one of zeros. Each is `stride` words long.
+    source: Picture
+    addend: Picture
+    result: Picture
+    # For each vector of channels: a vector for each tap, and then the bias.
     weights: Array
-    addend: Array
-    result: Array
-    rows: Number
-    columns: Number
-    channels: Number
-    stride: Number
-    width: Number
+    zeros: Array
 
 
 class _Channelwise:
-    def __init__(self, conv: Conv, kernel: Any, taps: Floats) -> None:
-        self._window, self._outputs, self._kernel = conv.window, len(conv.bias), kernel
+    def __init__(self, conv: Conv, ending: Ending, taps: Floats, lanes: int) -> None:
+        self._window, self._ending = conv.window, ending
         count, channels = taps.shape
-        self._weights = aligned((count + 2, channels + -channels % LINE))
-        self._weights[:count, :channels], self._weights[count, : self._outputs] = taps, conv.bias
+        self._ragged, self._zeros = channels % lanes != 0, np.zeros(channels, np.float32)
+        rows = np.zeros((count + 1, channels + -channels % lanes), np.float32)
+        rows[:count, :channels], rows[count, : conv.outputs] = taps, conv.bias
+        self._weights = aligned((rows.shape[1] // lanes, count + 1, lanes))
+        self._weights[...] = rows.reshape(count + 1, -1, lanes).transpose(1, 0, 2)
 
-    def __call__(self, pool: ThreadPool, arena: Arena, x: Any, addend: Any = None) -> Floats:
-        height, width = self._window.positions(x.shape[:2])
-        result = arena.empty(height, width, self._outputs)
-        arrays = (arena.dense(x), self._weights, result if addend is None else arena.dense(addend), result)
-        pool.run(self._kernel, height, _Job._make((*arrays, *x.shape, self._weights.shape[1], width)))
-        return result
+    def _kernel(self, target: Target) -> Kernel:
+        raise NotImplementedError
+
+    def __call__(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> None:
+        x, addend = plan.channels_last(x), result if addend is None else plan.channels_last(addend)
+        plan.launch(self._kernel(plan.target), len(result), _Job(x, addend, result, self._weights, self._zeros))
 
 
 class DepthwiseConvolution(_Channelwise):
     """Each channel has one filter of its own."""
 
-    def __init__(self, conv: Conv, adds: bool, target: Target) -> None:
-        variant = (conv.window, Ending(adds, conv.relu), conv.groups % target.lanes != 0)
-        super().__init__(conv, compiled(_depthwise, target, *variant), conv.weight.reshape(conv.groups, -1).T)
+    def __init__(self, conv: Conv, ending: Ending, target: Target) -> None:
+        super().__init__(conv, ending, conv.weight.reshape(conv.groups, -1).T, target.lanes)
+
+    def _kernel(self, target: Target) -> Kernel:
+        return compiled(_depthwise, target, self._window, self._ending, self._ragged)
 
 
 class Projection(_Channelwise):
     """A 1x1 convolution with one output, such as a side output."""
 
-    def __init__(self, conv: Conv, adds: bool, target: Target) -> None:
-        variant = (Ending(adds, conv.relu), conv.weight.size % target.lanes != 0)
-        super().__init__(conv, compiled(_project, target, *variant), conv.weight.reshape(1, -1))
+    def __init__(self, conv: Conv, ending: Ending, target: Target) -> None:
+        super().__init__(conv, ending, conv.weight.reshape(1, -1), target.lanes)
+
+    def _kernel(self, target: Target) -> Kernel:
+        return compiled(_project, target, self._ending, self._ragged)
 
 
 def _depthwise(code: Code, job: _Job, window: Window, ending: Ending, ragged: bool) -> None:
@@ -67,39 +70,46 @@ def _depthwise(code: Code, job: _Job, window: Window, ending: Ending, ragged: bo
     # For each pixel of a run and each tap of a row, the column that it reads. Neighbours share most of them.
     reads = np.add.outer(np.arange(_RUN) * across, np.arange(tap_columns) * window.dilation[1]).tolist()
     offsets = sorted({offset for pixel in reads for offset in pixel})
-    bias = job.weights + job.stride * (tap_rows * tap_columns)
-    zeros = bias + job.stride
+    source, result, taps = job.source, job.result, tap_rows * tap_columns
+    targets, addends = code.table(_RUN), code.table(_RUN)
 
-    with code.loop(job.width, step=_RUN) as run:
+    with code.loop(result.columns, step=_RUN) as run:
         with code.loop(tap_rows) as i:
             row = code.task * down - top + i.index * window.dilation[0]
             for slot, offset in enumerate(offsets):
                 column = run.index * across + (offset - left)
-                pixel = job.source + (row * job.columns + column) * job.channels
-                inside = row.within(job.rows) & column.within(job.columns)
-                code.put(code.scratch, i.index * len(offsets) + slot, inside.choose(pixel, zeros))
-        with code.loop(job.channels, step=code.lanes) as channel:
-            count = job.channels - channel.index if ragged else None
-            with code.loop(tap_rows, [code.load(bias + channel.index)] * _RUN) as i:
-                first = job.weights + i.index * tap_columns * job.stride + channel.index
-                taps = [code.load(first + job.stride * tap) for tap in range(tap_columns)]
+                inside = row.within(source.rows) & column.within(source.columns)
+                code.put(code.scratch, i.index * len(offsets) + slot, inside.choose(source.at(row, column), job.zeros))
+        # Pixels past the end go to the last one's place, and it is written after them.
+        for index in range(_RUN):
+            column = (run.index + index).at_most(result.columns - 1)
+            code.put(targets, index, result.at(code.task, column))
+            if ending.adds:
+                code.put(addends, index, job.addend.at(code.task, column))
+        with code.loop(source.channels, step=code.lanes) as channel:
+            count, weights = (
+                source.channels - channel.index if ragged else None,
+                job.weights + channel.index * (taps + 1),
+            )
+            with code.loop(tap_rows, [code.load(weights + taps * code.lanes)] * _RUN) as i:
+                first = weights + i.index * (tap_columns * code.lanes)
+                filters = [code.load(first + tap * code.lanes) for tap in range(tap_columns)]
                 for slot, offset in enumerate(offsets):
                     found = code.load(code.get(code.scratch, i.index * len(offsets) + slot) + channel.index, count)
                     for index, pixel_reads in enumerate(reads):
                         if offset in pixel_reads:
-                            i.values[index] += found * taps[pixel_reads.index(offset)]
-            # Pixels past the end go to the last one's place, and it is written after them.
+                            i.values[index] += found * filters[pixel_reads.index(offset)]
             for index, total in reversed(list(enumerate(i.values))):
-                at = (code.task * job.width + (run.index + index).at_most(job.width - 1)) * job.channels + channel.index
-                ending.store(code, total, job.result + at, job.addend + at, count)
+                target, addend = (code.get(table, index) + channel.index for table in (targets, addends))
+                ending.store(code, total, target, addend, count)
 
 
 def _project(code: Code, job: _Job, ending: Ending, ragged: bool) -> None:
-    with code.loop(job.width) as column:
-        pixel = code.task * job.width + column.index
-        with code.loop(job.channels, [code.load(job.weights + job.stride)], step=code.lanes) as channel:
-            count = job.channels - channel.index if ragged else None
-            found = code.load(job.source + pixel * job.channels + channel.index, count)
-            channel.values[0] += found * code.load(job.weights + channel.index)
+    channels = job.source.channels
+    with code.loop(job.result.columns) as column:
+        source, addend, result = (each.at(code.task, column.index) for each in (job.source, job.addend, job.result))
+        with code.loop(channels, [code.load(job.weights + code.lanes)], step=code.lanes) as channel:
+            found = code.load(source + channel.index, channels - channel.index if ragged else None)
+            channel.values[0] += found * code.load(job.weights + channel.index * 2)
         total = code.across(Value.__add__, channel.values[0])
-        ending.store(code, total, job.result + pixel, job.addend + pixel, code.integer(1))
+        ending.store(code, total, result, addend, code.integer(1))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -10,7 +11,7 @@ from llvmlite import binding, ir
 
 from caffe_compat import disk_cache
 from caffe_compat.backends.devices import processor_features
-from caffe_compat.backends.native.simd import INT, POINTER, Array, Code
+from caffe_compat.backends.native.simd import INT, POINTER, Code, Number, Picture, Pixels, Value, field_kinds
 
 # Every kernel takes its job as an array of integers, the number of its task, and its thread's scratch memory.
 KERNEL = ir.FunctionType(ir.VoidType(), [INT.as_pointer(), INT, POINTER])
@@ -71,10 +72,15 @@ def _machine(target: Target) -> Any:
 
 def _written(write: Callable[..., None], target: Target, variant: tuple[object, ...]) -> str:
     function, job_class = ir.Function(ir.Module(), KERNEL, "kernel"), get_type_hints(write)["job"]
-    code, fields = Code(function, target.lanes), []
-    for index, kind in enumerate(get_type_hints(job_class, include_extras=True).values()):
-        number = code.builder.load(code.builder.gep(function.args[0], [INT(index)]))
-        fields.append(code.value(code.builder.inttoptr(number, POINTER) if kind == Array else number))
-    write(code, job_class(*fields), *variant)
+    code, places = Code(function, target.lanes), count()
+
+    def argument(kind: object) -> Value | Pixels:
+        number = code.builder.load(code.builder.gep(function.args[0], [INT(next(places))]))
+        if kind is Number:
+            return code.value(number)
+        start = code.value(code.builder.inttoptr(number, POINTER))
+        return Pixels(start, *(argument(Number) for _ in range(5))) if kind is Picture else start  # type: ignore[arg-type]
+
+    write(code, job_class(*map(argument, field_kinds(job_class))), *variant)
     code.builder.ret_void()
     return str(function.module)

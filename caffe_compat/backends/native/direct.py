@@ -1,126 +1,131 @@
 """Convolution with any window, straight from its definition."""
 
-import math
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from caffe_compat.backends.native.compiling import Target, compiled
-from caffe_compat.backends.native.memory import Arena, Floats, aligned
-from caffe_compat.backends.native.products import Block, Ending, accumulate, part_bounds, part_count
-from caffe_compat.backends.native.simd import Array, Code, Number
-from caffe_compat.backends.native.thread_pool import ThreadPool
+from caffe_compat.backends.native.elementwise import in_even_steps, padded
+from caffe_compat.backends.native.memory import Floats, aligned
+from caffe_compat.backends.native.plan import Plan
+from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds
+from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture
 from caffe_compat.graph.ops import Conv
 
-_PIXELS_IN_TASK = 192
+# A task's inputs stay in the second-level cache while each block of weights passes over them.
+_WORDS_IN_TASK, _MOST_PIXELS = 48 << 10, 384
+# Weights that stay in that cache pass over so few inputs at a time that these stay in the first level.
+_FEW_WEIGHTS, _WORDS_IN_CHUNK = 40 << 10, 4 << 10
 
 
 class _Job(NamedTuple):
-    # Already padded.
-    source: Array
+    # Already padded, and with the steps from one window to the next.
+    source: Picture
     weights: Array
     bias: Array
-    addend: Array
-    result: Array
-    # The result's size.
-    pixels: Number
-    width: Number
-    outputs: Number
-    # The parts that the pixels are cut into, and the blocks of channels that a task makes of one part.
+    addend: Picture
+    result: Picture
+    # The parts that the pixels are cut into, and the shares that the blocks of outputs are.
     parts: Number
-    blocks: Number
-    # The words from one window to the next.
-    down: Number
-    across: Number
-    # Within a window: three nested loops, each with its length and its step in words.
-    tap_rows: Number
-    tap_down: Number
-    tap_columns: Number
-    tap_across: Number
+    shares: Number
+    chunk: Number
+    # A window is `runs` runs of `run` words. These integers say where each starts.
+    starts: Array
+    runs: Number
     run: Number
-    step: Number
 
 
 class DirectConvolution:
-    def __init__(self, conv: Conv, adds: bool, target: Target) -> None:
-        self._window, self._outputs = conv.window, len(conv.bias)
-        self._block = block = Block.for_channels(self._outputs, target)
-        self._kernel = compiled(_convolve, target, block, Ending(adds, conv.relu))
-        by_block = block.padded(conv.weight).transpose(0, 3, 4, 2, 1)
-        self._weights, self._bias = aligned(by_block.shape), block.padded(conv.bias).copy()
-        self._weights[...] = by_block
+    def __init__(self, conv: Conv, ending: Ending, target: Target) -> None:
+        self._conv, self._ending, self._block = conv, ending, Block.for_channels(conv.outputs, target)
 
-    def __call__(self, pool: ThreadPool, arena: Arena, x: Any, addend: Any = None) -> Floats:
-        window, blocks, channels = self._window, len(self._weights), x.shape[2]
-        height, width = window.positions(x.shape[:2])
-        x = _padded(x, window.before, arena)
-        row, column, channel = (stride // 4 for stride in x.strides)
-        # Where a row of the window is one run of memory, it is one loop.
-        joined = window.kernel[1] if window.dilation[1] * column == channels * channel else 1
-        result, pixels = arena.empty(height, width, self._outputs), height * width
-        # Few pixels and many weights: each thread reads its own part of the weights.
-        splits = math.gcd(blocks, pool.threads) if pixels < min(self._outputs, _PIXELS_IN_TASK * pool.threads) else 1
-        parts = part_count(pixels, _PIXELS_IN_TASK, self._block, pool.threads // splits)
+    def cost(self, rows: int, columns: int) -> float:
+        block, weight = self._block, self._conv.weight
+        return block.cost(rows * columns, weight[0].size * (len(weight) + -len(weight) % block.width))
+
+    @cached_property
+    def _weights(self) -> tuple[Floats, Floats]:
+        by_block = self._block.padded(self._conv.weight).transpose(0, 3, 4, 2, 1)
+        weights = aligned(by_block.shape)
+        weights[...] = by_block
+        return weights, self._block.padded(self._conv.bias).copy()
+
+    def __call__(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> None:
+        window, block, (weights, bias) = self._conv.window, self._block, self._weights
+        x = padded(plan, x, window.before)
+        sizes = (*window.kernel, x.shape[2])
+        steps = np.multiply(x.strides, (*window.dilation, 1)) // 4
+        starts = np.indices(sizes).reshape(3, -1).T @ steps
+        run = _longest_run(sizes, steps.tolist())
+        pixels, depth = result.shape[0] * result.shape[1], len(starts)
+        fresh_words = x.shape[2] * window.stride[0] * window.stride[1]
+        most = min(max(_WORDS_IN_TASK // fresh_words, 8 * block.rows), _MOST_PIXELS)
+        parts, shares = cut(pixels, most, len(weights), block, plan.threads, by_weights=pixels < self._conv.outputs)
+        groups = max(_WORDS_IN_CHUNK // depth // block.rows, 1) if weights.size <= _FEW_WEIGHTS else _MOST_PIXELS
         job = _Job(
-            source=x,
-            weights=self._weights,
-            bias=self._bias,
-            addend=result if addend is None else arena.dense(addend),
+            source=x[:: window.stride[0], :: window.stride[1]],
+            weights=weights,
+            bias=bias,
+            addend=result if addend is None else in_even_steps(plan, addend),
             result=result,
-            pixels=pixels,
             parts=parts,
-            width=width,
-            outputs=self._outputs,
-            blocks=blocks // splits,
-            down=window.stride[0] * row,
-            across=window.stride[1] * column,
-            tap_rows=window.kernel[0],
-            tap_down=window.dilation[0] * row,
-            tap_columns=window.kernel[1] // joined,
-            tap_across=window.dilation[1] * column,
-            run=channels * joined,
-            step=channel,
+            shares=shares,
+            chunk=groups * block.rows,
+            starts=starts[::run].copy(),
+            runs=depth // run,
+            run=run,
         )
-        pool.run(self._kernel, parts * splits, job)
-        return result
+        plan.launch(compiled(_convolve, plan.target, block, self._ending, run == 1), parts * shares, job)
 
 
-def _padded(x: Any, pads: tuple[int, ...], arena: Arena) -> Any:
-    """As float32. A network's input stays in planes, which saves transposing it."""
-    (top, left), (height, width, channels) = pads, x.shape
-    if not top and not left and x.dtype == np.float32 and x.flags.aligned:
-        return x
-    size = (height + 2 * top, width + 2 * left)
-    planar = abs(x.strides[2]) > abs(x.strides[1])
-    padded = arena.empty(channels, *size).transpose(1, 2, 0) if planar else arena.empty(*size, channels)
-    padded[:top] = padded[top + height :] = padded[:, :left] = padded[:, left + width :] = 0
-    padded[top : top + height, left : left + width] = x
-    return padded
+def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
+    """How many of a window's words follow each other in memory. A few are not worth a loop, and count as one."""
+    run = 1
+    for size, step in zip(sizes[::-1], steps[::-1], strict=True):
+        if size > 1 and step != run:
+            break
+        run *= size
+    return run if run >= 8 else 1
 
 
-def _convolve(code: Code, job: _Job, block: Block, ending: Ending) -> None:
-    """A task is a part of the pixels by `blocks` blocks of channels. Rows past the last pixel repeat it."""
-    first, count = part_bounds(code.task % job.parts, job.parts, job.pixels, block)
-    with code.loop(count + (block.rows - 1)) as row:
-        pixel = (first + row.index).at_most(job.pixels - 1)
-        code.put(code.scratch, row.index, job.source + (pixel // job.width * job.down + pixel % job.width * job.across))
+def _convolve(code: Code, job: _Job, block: Block, ending: Ending, single_words: bool) -> None:
+    """A task is a part of the pixels by a share of the outputs. Rows past the last pixel repeat it."""
+    result, depth = job.result, job.runs * job.run
+    pixels = result.rows * result.columns
+    first, count = part_bounds(code.task % job.parts, job.parts, pixels, block)
+    start, outputs = share_bounds(code.task // job.parts, job.shares, result.channels, block)
+    with code.loop(count + (block.rows - 1), [first // result.columns, first % result.columns]) as row:
+        y, x = row.values
+        code.put(code.scratch, row.index, job.source.at(y, x))
+        goes_on, wraps = row.index + 1 < count, (x + 1).equals(result.columns)
+        row.values = [(goes_on & wraps).choose(y + 1, y), goes_on.choose(wraps.choose(code.integer(0), x + 1), x)]
 
-    with code.loop(job.blocks) as turn, code.loop(count, step=block.rows) as group:
-        channel = (code.task // job.parts * job.blocks + turn.index) * block.width
-        corners = [code.get(code.scratch, group.index + index) for index in range(block.rows)]
-        sums = [code.load(job.bias + channel + index * block.lanes) for index in range(block.vectors)] * block.rows
-        with code.loop(job.tap_rows, [job.weights + channel * job.tap_rows * job.tap_columns * job.run, *sums]) as y:
-            with code.loop(job.tap_columns, y.values) as x:
-                with code.loop(job.run, [y.index * job.tap_down + x.index * job.tap_across, *x.values]) as z:
-                    offset, place, *sums = z.values
+    # The next block's weights follow this one's, and are fetched at an even pace while those are in use.
+    pace = (code.integer(block.width * block.rows) // count.at_most(job.chunk) + 1).at_most(LINE)
+    with code.loop(count, step=job.chunk) as chunk, code.loop(outputs, step=block.width) as turn:
+        channel = start + turn.index
+        weights, length = job.weights + channel * depth, (count - chunk.index).at_most(job.chunk)
+        with code.loop(length, [weights + depth * block.width], step=block.rows) as group:
+            pixel = chunk.index + group.index
+            corners = [code.get(code.scratch, pixel + index) for index in range(block.rows)]
+            sums = [code.load(job.bias + channel + index * block.lanes) for index in range(block.vectors)] * block.rows
+            with code.loop(job.runs, [*group.values, weights, *sums]) as run:
+                offset = code.read_integer(job.starts, run.index)
+                if single_words:
+                    ahead, place, *sums = run.values
                     sums = accumulate(code, block, sums, [corner + offset for corner in corners], place)
-                    z.values = [offset + job.step, place + block.width, *sums]
-                x.values = z.values[1:]
-            y.values = x.values
-        for index, total in enumerate(y.values[1:]):
-            row_index, vector = divmod(index, block.vectors)
-            at = (first + group.index + row_index).at_most(job.pixels - 1) * job.outputs + channel
-            lane = vector * block.lanes
-            ending.store(
-                code, total, job.result + at + lane, job.addend + at + lane, block.mask(job.outputs - channel - lane)
-            )
+                    run.values = [ahead, place + block.width, *sums]
+                else:
+                    with code.loop(job.run, [offset, *run.values]) as word:
+                        offset, ahead, place, *sums = word.values
+                        code.prefetch(ahead)
+                        sums = accumulate(code, block, sums, [corner + offset for corner in corners], place)
+                        word.values = [offset + 1, ahead + pace, place + block.width, *sums]
+                    run.values = word.values[1:]
+            group.values = run.values[:1]
+            for index, total in enumerate(run.values[2:]):
+                row_index, lane = index // block.vectors, index % block.vectors * block.lanes
+                at = (first + pixel + row_index).at_most(pixels - 1)
+                target, addend = (each.numbered(at) + channel + lane for each in (result, job.addend))
+                ending.store(code, total, target, addend, block.mask(result.channels - channel - lane))

@@ -3,79 +3,79 @@
 import math
 import mmap
 import weakref
-from bisect import insort
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from caffe_compat.backends.native.simd import LINE
+
 Floats = NDArray[np.float32]
 
-# A blob that is smaller than a block by more than this would keep it from larger ones.
-_LOOSEST_FIT = 12
+# Pixels that lie a multiple of this many words apart compete for the same few sets of the cache.
+_ALIASING_STRIDE = 256
 
 
-def aligned(shape: tuple[int, ...]) -> Floats:
-    """Zeros that start a page. All their pages exist, because fetching ahead is very slow on one that does not."""
-    size = math.prod(shape)
+def aligned(shape: tuple[int, ...], at_once: bool = True) -> Floats:
+    """Zeros that start a page. Unless they are wanted `at_once`, only the pages that are used take memory."""
     try:
-        pages = mmap.mmap(-1, size * 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    except OSError as error:
+        pages = mmap.mmap(-1, math.prod(shape) * 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE * at_once)
+    except (OSError, OverflowError) as error:
         raise MemoryError from error
     # Huge pages are a little faster in use, but in a virtual machine much slower to get. So they are left for the
     # system to put in later, if the process lasts.
     with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        if at_once:
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.float32).reshape(shape)
 
 
-@dataclass(eq=False)
-class _Block:
-    memory: Floats
-    # The array that every view of the block keeps alive.
-    user: weakref.ref[Any] | None = None
+def address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class OutOfRoom(Exception):
+    """An arena would need at least so many words."""
 
 
 class Arena:
-    """A block is free again once no view of it is left. Not thread-safe."""
+    """Lays blobs out in `memory`. A blob's place is free again once no view of it is left. Not thread-safe."""
 
-    def __init__(self) -> None:
-        self._blocks: list[_Block] = []
+    def __init__(self, memory: Floats) -> None:
+        self.memory, self._start = memory, address(memory)
+        # How far the blobs have reached, in words.
+        self.used = 0
+        # In order: where each blob starts and stops, and the array that every view of it keeps alive.
+        self._places: list[tuple[int, int, weakref.ref[Any]]] = []
 
     def empty(self, *shape: int) -> Floats:
-        size = math.prod(shape)
-        free = [each for each in self._blocks if each.user is None or each.user() is None]
-        block = next((each for each in free if size <= each.memory.size <= size * _LOOSEST_FIT), None)
-        if block is None:
-            if outgrown := [each for each in free if size / 2 < each.memory.size < size]:
-                self._blocks.remove(outgrown.pop())
-            del free, outgrown
-            block = _Block(aligned((size,)))
-            insort(self._blocks, block, key=lambda each: each.memory.size)
-        flat = np.frombuffer(block.memory.data, np.float32, size)
-        block.user = weakref.ref(flat)
+        size, start = math.prod(shape), 0
+        self._places = [each for each in self._places if each[2]() is not None]
+        index = 0
+        while index < len(self._places) and start + size > self._places[index][0]:
+            start, index = self._places[index][1], index + 1
+        stop = start + size + -size % LINE
+        if stop > len(self.memory):
+            raise OutOfRoom(stop)
+        flat = np.frombuffer(self.memory.data, np.float32, size, start * 4)
+        self._places.insert(index, (start, stop, weakref.ref(flat)))
+        self.used = max(self.used, stop)
         return flat.reshape(shape)
 
     def blob(self, shape: tuple[int, ...]) -> Floats:
         """With four axes, (N, C, H, W), it lies channels-last."""
-        if all(shape) and len(shape) == 4:
-            return self.empty(shape[0], *shape[2:], shape[1]).transpose(0, 3, 1, 2)
-        return self.empty(*shape) if all(shape) else np.empty(shape, np.float32)
+        if len(shape) != 4:
+            return self.empty(*shape)
+        count, channels, rows, columns = shape
+        gap = LINE if channels % _ALIASING_STRIDE == 0 and rows * columns > 1 else 0
+        return self.empty(count, rows, columns, channels + gap)[..., :channels].transpose(0, 3, 1, 2)
 
-    def dense(self, x: Any) -> Floats:
-        """An (H, W, C) blob as contiguous float32, which may be itself."""
-        if x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned:
-            return x  # type: ignore[no-any-return]
-        copy = self.empty(*x.shape)
-        if x.shape[2] <= 4:  # numpy is slow at an innermost axis this short
-            for channel in range(x.shape[2]):
-                copy[:, :, channel] = x[:, :, channel]
-        else:
-            copy[...] = x
-        return copy
+    def holds(self, array: NDArray[Any]) -> bool:
+        return 0 <= address(array) - self._start < self.memory.nbytes
 
-    def shrink(self) -> None:
-        """Give back the blocks that were not used since the last call. No blob may be alive."""
-        self._blocks = [_Block(each.memory) for each in self._blocks if each.user is not None]
+    def detached(self, array: Floats) -> Floats:
+        """A view of the same memory that does not keep its place from being used again."""
+        if not array.size or not self.holds(array):
+            return array
+        return np.ndarray(array.shape, np.float32, self.memory, address(array) - self._start, array.strides)

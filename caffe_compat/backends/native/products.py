@@ -5,8 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from caffe_compat.backends.native.compiling import Target
+from caffe_compat.backends.native.fusing import Activation
 from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.simd import Code, Pointer, Value
+from caffe_compat.graph import ops
+
+# Reading a word of weights from memory takes about as long as so many multiplications.
+_READING_COST = 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Block:
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    def cost(self, rows: int, weights: float) -> float:
+        """Of a product of so many rows with so many words of weights, in multiplications."""
+        return weights * max(rows + -rows % self.rows, _READING_COST)
 
     def mask(self, remaining: Value) -> Value | None:
         return remaining if self.ragged else None
@@ -56,17 +65,42 @@ def accumulate(
 class Ending:
     """What a Conv does with its sums."""
 
-    adds: bool
-    rectifies: bool
+    adds: bool = False
+    activation: Activation | None = None
 
     def store(self, code: Code, y: Value, target: Pointer, addend: Pointer, count: Value | None) -> None:
         y = y + code.load(addend, count) if self.adds else y
-        code.store(target, y.at_least(0) if self.rectifies else y, count)
+        code.store(target, activated(code, self.activation, y), count)
 
 
-def part_count(total: int, most: int, block: Block, threads: int) -> int:
-    """Into how many parts of about `most` to cut `total` rows, so that every thread gets as many."""
-    return min(-(-total // (most * threads)) * threads, -(-total // block.rows))
+def activated(code: Code, activation: Activation | None, x: Value) -> Value:
+    match activation:
+        case ops.Relu(slope):
+            return (x < 0).choose(x * slope, x) if slope else x.at_least(0)
+        case ops.Clip(low, high):
+            x = x if low is None else x.at_least(low)
+            return x if high is None else (x > high).choose(code.splat(high), x)
+        case ops.Sigmoid():
+            power = code.exp(code.splat(0) - code.magnitude(x))
+            return (x < 0).choose(power, 1) / (power + 1)
+    return x
+
+
+def cut(rows: int, most: int, blocks: int, block: Block, threads: int, by_weights: bool = False) -> tuple[int, int]:
+    """Into how many parts of about `most` to cut the rows, and into how many shares the blocks of outputs.
+
+    Every thread gets as many tasks. `by_weights` is for few rows and many weights: each thread reads only its share.
+    """
+    shares = min(blocks, threads) if by_weights or rows <= block.rows else 1
+    each = max(threads // shares, 1)
+    return min(-(-rows // (most * each)) * each, -(-rows // block.rows)), shares
+
+
+def share_bounds(share: Value, shares: Value, outputs: Value, block: Block) -> tuple[Value, Value]:
+    """A share's first output channel, and its number of them in whole blocks."""
+    blocks = (outputs + (block.width - 1)) // block.width
+    first, following = (blocks * index // shares * block.width for index in (share, share + 1))
+    return first, following - first
 
 
 def part_bounds(part: Value, parts: Value, total: Value, block: Block) -> tuple[Value, Value]:

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any
+from functools import cache
+from typing import Annotated, Any, get_type_hints
 
 from llvmlite import ir
 
@@ -94,8 +95,33 @@ Pointer = Value
 # The fields of a job, which is a NamedTuple of a kernel's arguments. While the kernel is being written they are Values.
 Array = Annotated[Any, "a float32 array"]
 Number = Annotated[Any, "an integer"]
+Picture = Annotated[Any, "an (H, W, C) float32 array whose channels lie side by side; in the kernel, a Pixels"]
 # The words in a cache line.
 LINE = 16
+
+
+@cache
+def field_kinds(job_class: type) -> list[object]:
+    return list(get_type_hints(job_class, include_extras=True).values())
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A picture in a kernel: where it starts, its shape, and the words from one row and one column to the next."""
+
+    start: Pointer
+    rows: Value
+    columns: Value
+    channels: Value
+    down: Value
+    across: Value
+
+    def at(self, row: Value, column: Value) -> Pointer:
+        return self.start + (row * self.down + column * self.across)
+
+    def numbered(self, pixel: Value) -> Pointer:
+        """For a picture with no further gap between its rows."""
+        return self.start + pixel * self.across
 
 
 @dataclass
@@ -125,7 +151,7 @@ class Code:
         return self.builder.call(module.globals[name], arguments)
 
     @contextmanager
-    def loop(self, stop: Operand, carried: Sequence[Value] = (), step: int = 1) -> Iterator[Loop]:
+    def loop(self, stop: Operand, carried: Sequence[Value] = (), step: Operand = 1) -> Iterator[Loop]:
         """Over `range(0, stop, step)`, which must not be empty."""
         builder, before = self.builder, self.builder.block
         body, after = builder.append_basic_block(), builder.append_basic_block()
@@ -171,9 +197,14 @@ class Code:
         address = self.builder.bitcast(place.raw, vector.raw.type.as_pointer())
         if count is None:
             self.builder.store(vector.raw, address, align=4)
-        else:
-            name = f"llvm.masked.store.v{self.lanes}f32.p0"
-            self.call(name, ir.VoidType(), vector.raw, address, _I32(4), self._mask(count))
+            return
+        # A masked store takes some processors twenty times as long.
+        with self.builder.if_else((count < self.lanes).raw) as (partly, wholly):
+            with partly:
+                name = f"llvm.masked.store.v{self.lanes}f32.p0"
+                self.call(name, ir.VoidType(), vector.raw, address, _I32(4), self._mask(count))
+            with wholly:
+                self.builder.store(vector.raw, address, align=4)
 
     def copy_word(self, target: Pointer, source: Pointer) -> None:
         self.builder.store(self.builder.load(source.raw), target.raw)
@@ -188,6 +219,10 @@ class Code:
 
     def get(self, table: Pointer, index: Operand) -> Pointer:
         return self.value(self.builder.load(self._slot(table, index)))
+
+    def read_integer(self, table: Pointer, index: Operand) -> Value:
+        """From an array of int64."""
+        return self.value(self.builder.ptrtoint(self.get(table, index).raw, INT))
 
     def prefetch(self, place: Pointer) -> None:
         """Into the second-level cache. Any address will do."""

@@ -9,25 +9,44 @@ import logging
 import mmap
 import os
 import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
 from caffe_compat.backends.native.compiling import KERNEL, Kernel, Target, compiled
-from caffe_compat.backends.native.memory import aligned
-from caffe_compat.backends.native.simd import INT, Array, Code, Number, Value
+from caffe_compat.backends.native.memory import address, aligned
+from caffe_compat.backends.native.simd import INT, Array, Code, Number, Pointer, Value
 
 logger = logging.getLogger(__name__)
 
 SCRATCH_WORDS = 2 << 20
 # The slots of the shared state. Each counter has a cache line of its own, and there is a cursor for every thread.
 _SLOTS_IN_LINE = 8
-_UNCLAIMED, _FINISHED, _KERNEL, _ARGUMENTS, _TASKS, _CURSORS = 0, 8, 16, 17, 18, 24
+_UNCLAIMED, _FINISHED, _KERNEL, _ARGUMENTS, _TASKS, _BUSY, _CURSORS = 0, 8, 16, 17, 18, 19, 24
 _LOOKS_BEFORE_SLEEP = 2000
 _CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+class Launches:
+    """Kernels to run one after the other."""
+
+    def __init__(self) -> None:
+        self._words, self.is_shared = [0], False
+
+    def add(self, kernel: Kernel, tasks: int, arguments: Sequence[int]) -> None:
+        self._words += (kernel.address, tasks, len(arguments), *arguments)
+        self._words[0] += 1
+        self.is_shared |= tasks > 1
+
+    @cached_property
+    def table(self) -> ctypes.Array[ctypes.c_int64]:
+        """Their number, and for each its address, its tasks, the number of its arguments, and those."""
+        return (ctypes.c_int64 * len(self._words))(*self._words)
 
 
 class ThreadPool:
@@ -35,9 +54,12 @@ class ThreadPool:
 
     def __init__(self, target: Target, threads: int) -> None:
         self.target, self.threads, self.lock = target, threads, threading.RLock()
-        self._lead, self._serve = (_CALL(compiled(_work, target, leads).address) for leads in (True, False))
+        self._serve, self._share = (
+            _CALL(compiled(*each).address) for each in ((_work, target, False), (_share, target))
+        )
+        self._alone = compiled(_alone, target)
         self._state = aligned((2 * (_CURSORS + threads * _SLOTS_IN_LINE),)).view(np.int64)
-        self._own_arguments = (ctypes.c_int64 * 2)(self._state.ctypes.data, threads)
+        self._own_arguments = (ctypes.c_int64 * 4)(address(self._state), threads, compiled(_work, target, True).address)
         # Most kernels use little of this, and only what is used takes memory.
         self._scratch = [
             np.frombuffer(mmap.mmap(-1, SCRATCH_WORDS * 4, mmap.MAP_PRIVATE), np.float32) for _ in range(threads)
@@ -47,20 +69,23 @@ class ThreadPool:
         self._workers: dict[int, Future[None]] = {}
         self._posted = 0
 
-    def run(self, kernel: Kernel, tasks: int, job: tuple[Any, ...]) -> None:
-        """Every task has finished on return. The calling thread works too, and needs no worker to turn up."""
-        numbers = (ctypes.c_int64 * len(job))(
-            *[each.ctypes.data if isinstance(each, np.ndarray) else each for each in job]
+    def run(self, launches: Sequence[Launches]) -> None:
+        """One list of launches on all threads, or several on a thread each. The caller needs no worker to turn up."""
+        own, tables = (
+            launches[0],
+            (ctypes.c_int64 * len(launches))(*(ctypes.addressof(each.table) for each in launches)),
         )
-        self._state[_KERNEL : _TASKS + 1] = kernel.address, ctypes.addressof(numbers), tasks
+        if len(launches) > 1:
+            (own := Launches()).add(self._alone, len(launches), [ctypes.addressof(tables)])
+        self._own_arguments[3] = ctypes.addressof(own.table)
         self._posted += 1
-        for index in range(1, min(self.threads, tasks)):
+        for index in range(1, self.threads if own.is_shared else 1):
             if index not in self._workers or self._workers[index].done():
                 try:
                     self._workers[index] = self._executor.submit(self._run_worker, index)
                 except RuntimeError as error:  # no more threads can start, or Python is shutting down
                     logger.debug("Going on with fewer threads: %s", error)
-        self._lead(self._own_arguments, 0, self._addresses[0])
+        self._share(self._own_arguments, 0, self._addresses[0])
 
     def _run_worker(self, index: int) -> None:
         seen = None
@@ -80,6 +105,53 @@ os.register_at_fork(after_in_child=shared_pool.cache_clear)
 class _PoolArguments(NamedTuple):
     state: Array
     threads: Number
+    # The address of `_work` for the caller, and the table of the launches to run.
+    lead: Array
+    table: Array
+
+
+class _Tables(NamedTuple):
+    addresses: Array
+
+
+@contextmanager
+def _each_launch(code: Code, table: Pointer) -> Iterator[tuple[Pointer, Value, Pointer]]:
+    """Its kernel, its number of tasks and its arguments. An integer is two words."""
+    with code.loop(code.read_integer(table, 0), [table + 2]) as launch:
+        (entry,) = launch.values
+        yield code.get(entry, 0), code.read_integer(entry, 1), entry + 6
+        launch.values = [entry + (code.read_integer(entry, 2) + 3) * 2]
+
+
+def _call(code: Code, kernel: Pointer, arguments: Pointer, task: Value) -> None:
+    function, numbers = (
+        code.builder.bitcast(*each) for each in ((kernel.raw, KERNEL.as_pointer()), (arguments.raw, INT.as_pointer()))
+    )
+    code.builder.call(function, [numbers, task.raw, code.scratch.raw])
+
+
+def _alone(code: Code, job: _Tables) -> None:
+    """A task is all the launches of one table."""
+    with _each_launch(code, code.get(job.addresses, code.task)) as (kernel, tasks, arguments), code.loop(tasks) as task:
+        _call(code, kernel, arguments, task.index)
+
+
+def _share(code: Code, job: _PoolArguments) -> None:
+    """Post each launch, and work on it until it is done. Meanwhile the workers stay awake."""
+    builder = code.builder
+    state, own = builder.bitcast(job.state.raw, INT.as_pointer()), code.value(builder.function.args[0])
+    builder.store_atomic(INT(1), builder.gep(state, [INT(_BUSY)]), "release", 8)
+    with _each_launch(code, job.table) as (kernel, tasks, arguments):
+        is_shared = (tasks > 1) & (job.threads > 1)
+        with builder.if_else(is_shared.raw) as (shared, alone):
+            with shared:
+                code.put(job.state, _KERNEL, kernel)
+                code.put(job.state, _ARGUMENTS, arguments)
+                builder.store(tasks.raw, builder.gep(state, [INT(_TASKS)]))
+                _call(code, job.lead, own, code.integer(0))
+            with alone, code.loop(tasks) as task:
+                _call(code, kernel, arguments, task.index)
+    builder.store_atomic(INT(0), builder.gep(state, [INT(_BUSY)]), "release", 8)
 
 
 def _work(code: Code, job: _PoolArguments, leads: bool) -> None:
@@ -129,7 +201,7 @@ def _work(code: Code, job: _PoolArguments, leads: bool) -> None:
     builder.branch(look)
 
     builder.position_at_end(wait)
-    looks = builder.add(builder.load(idle), INT(1))
+    looks = builder.mul(builder.add(builder.load(idle), INT(1)), builder.sub(INT(1), read(_BUSY)))
     builder.store(looks, idle)
     progress, goal = (read(_FINISHED), read(_TASKS)) if leads else (looks, INT(_LOOKS_BEFORE_SLEEP))
     with builder.if_then(builder.icmp_signed("<", progress, goal)):

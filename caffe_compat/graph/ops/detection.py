@@ -10,6 +10,7 @@ from caffe_compat.graph.ops.base import TO_THE_END, Array, OnnxValue, OnnxWriter
 from caffe_compat.schema.shapes import Shape, show_shape
 
 _LOWEST = float(np.finfo(np.float32).min)
+_BOXES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -121,17 +122,23 @@ class NonMaxSuppression(Op):
 
     def _survivors(self, boxes: Array) -> list[int]:
         """Greedy suppression of boxes that come by falling score."""
-        areas = (boxes[:, 2:] - boxes[:, :2]).clip(0).prod(1)
+        left, top, right, bottom = boxes.T.copy()
+        areas = (right - left).clip(0) * (bottom - top).clip(0)
         kept, worst, limit = [], np.zeros_like(areas), np.float32(self.overlap)
-        for index, box in enumerate(boxes):
-            if worst[index] <= limit:
-                kept.append(index)
-                sides = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0)
-                common = sides[:, 0] * sides[:, 1]
-                worst = np.fmax(worst, common / np.maximum(areas + areas[index] - common, 1e-30))
-                limit = limit * np.float32(self.eta) if limit > 0.5 else limit
-                if len(kept) == self.keep_top_k:
-                    break
+        # The overlaps of a few boxes are found together. One that is already dropped stays dropped.
+        for start in range(0, len(boxes), _BOXES_AT_ONCE):
+            open_boxes = start + np.flatnonzero(worst[start : start + _BOXES_AT_ONCE] <= limit)
+            own = open_boxes[:, None]
+            wide = (np.minimum(right, right[own]) - np.maximum(left, left[own])).clip(0)
+            common = wide * (np.minimum(bottom, bottom[own]) - np.maximum(top, top[own])).clip(0)
+            overlaps = common / np.maximum(areas + areas[own] - common, 1e-30)
+            for index, row in zip(open_boxes.tolist(), overlaps, strict=True):
+                if worst[index] <= limit:
+                    kept.append(index)
+                    np.fmax(worst, row, out=worst)
+                    limit = limit * np.float32(self.eta) if limit > 0.5 else limit
+                    if len(kept) == self.keep_top_k:
+                        return kept
         return kept
 
 

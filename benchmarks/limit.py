@@ -1,0 +1,34 @@
+"""The processor's limit: multiply-adds that touch no memory, on all cores."""
+
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.timing import race
+from caffe_compat.backends.devices import thread_count
+from caffe_compat.backends.native.compiling import Target, compiled
+from caffe_compat.backends.native.memory import address
+from caffe_compat.backends.native.simd import Array, Code, Value
+from caffe_compat.backends.native.thread_pool import Launches, shared_pool
+
+# Enough sums to hide the latency of a multiply-add.
+_SUMS, _STEPS = 12, 1 << 22
+
+
+class _Job(NamedTuple):
+    values: Array
+
+
+def _multiply_add(code: Code, job: _Job) -> None:
+    factor = code.load(job.values)
+    with code.loop(_STEPS, [code.load(job.values + index) for index in range(_SUMS)]) as step:
+        step.values = [each * factor + factor for each in step.values]
+    code.store(code.scratch, reduce(Value.__add__, step.values))
+
+
+def multiply_adds_a_second() -> float:
+    target, threads, values, launches = Target.here(), thread_count(), np.full(64, 0.5, np.float32), Launches()
+    launches.add(compiled(_multiply_add, target), threads, [address(values)])
+    seconds = race({"": partial(shared_pool(target, threads).run, [launches])}, pause=0)[""]
+    return threads * _SUMS * _STEPS * target.lanes / seconds
