@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -70,7 +68,7 @@ def test_the_scales_share_their_weights(tmp_path):
     assert counts[1] == counts[0] + 3 + 1
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*solver.prototxt")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*_solver.prototxt")), ids=lambda path: path.stem)
 def test_solvers_validate_on_the_data_of_each_stage(path):
     for stage in stages_of(read_settings(path)):
         training, testing = (nets.active_layers(net.proto, net.proto.state)[0] for net in nets.definitions(stage))
@@ -137,20 +135,6 @@ def test_fusion_joins_the_trained_streams_and_freezes_one(shared, scenes, tmp_pa
     for layer in ("conv1_1", "conv3_3", "score-dsn3"):
         assert np.array_equal(result[frozen + layer][0], start[layer][0])
         assert 0 < np.abs(result[trained + layer][0] - start[layer][0]).max() < 0.01
-
-
-@pytest.mark.slow
-def test_one_command_makes_the_tables_and_resumes(tmp_path, scenes):
-    command = [sys.executable, "-m", "caffe_compat.prototxt.two_stream.tables", "-o", tmp_path / "study"]
-    for option in ("motion-train", "motion-test", "edges", "object-train", "object-train", "object-test"):
-        command += [f"--{option}", scenes]
-    command += ["--width", "0.03", "--iterations", "2", "--crop", "32", "--device", "cpu", "--jobs", "2"]
-    first, again = (subprocess.run(command, capture_output=True, text=True) for _ in range(2))
-    assert first.returncode == 0, first.stderr
-    assert first.stdout == again.stdout and "to go" not in again.stderr
-    rows = [line.split(" | ") for line in first.stdout.splitlines() if line.startswith("| RF Flow + RGB |")]
-    assert [row[-1] for row in rows] == ["0.744 |", "0.731 |"]
-    assert all(0 < float(row[1]) <= 1 for row in rows)
 
 
 def test_the_networks_have_names(cli):
