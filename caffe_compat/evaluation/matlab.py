@@ -78,7 +78,7 @@ def _load(content: bytes) -> dict[str, Any]:
     try:
         variables = list(_inflated(memoryview(content), order))
         _check_sizes(variables, order)
-        loaded = loadmat(io.BytesIO(b"".join([header, *variables])))
+        loaded = loadmat(io.BytesIO(b"".join([header, *variables])), spmatrix=False)
         return {name: _dense(value) for name, value in loaded.items() if not name.startswith("__")}
     except CaffeCompatError:
         raise

@@ -70,7 +70,7 @@ def examples(bsds: Path, split: str, folders: list[Path]) -> Iterator[tuple[str,
     photos = [path for folder in folders for path in visible_files(folder, IMAGE_SUFFIXES, recursive=True)]
     for number, path in enumerate(photos):
         yield f"photo{number}", partial(_photo, path, 1)
-    for number, path in enumerate(photos):
+    for number, path in enumerate(photos[::2]):
         yield f"part{number}", partial(_photo, path, 1.5 + number % 3 / 2)
 
 
