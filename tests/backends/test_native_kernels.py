@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from caffe_compat.backends.native import suitability
+from caffe_compat.backends.native import separable, suitability
 from caffe_compat.backends.native.compiling import Target
+from caffe_compat.backends.native.direct_pairs import suits_pairs
 from caffe_compat.backends.native.engine import NativeEngine
 from caffe_compat.backends.native.memory import Arena, aligned
-from caffe_compat.backends.native.pointwise import suits_pairs
 from caffe_compat.backends.native.winograd import WinogradConvolution
 from caffe_compat.backends.native.winograd_forms import best_form
 from caffe_compat.converters.onnx.metadata import Metadata
@@ -139,6 +139,28 @@ def test_pointwise_in_int16(target, inputs, outputs, adds):
         assert_same(*convolved(op, x, adds, target, "int16"), 1e-2)
 
 
+@TARGETS
+@pytest.mark.parametrize(
+    ("inputs", "window"),
+    [
+        (3, {"kernel": (7, 7), "stride": (2, 2), "pad": (3, 3)}),
+        (5, {"kernel": (3, 4), "stride": (1, 3), "dilation": (2, 1)}),
+        (5, {"kernel": (3, 3), "dilation": (1, 2)}),
+        (19, {"stride": (2, 2), "pad": (0, 2)}),
+        (1024, {"stride": (2, 2)}),
+    ],
+    ids=str,
+)
+def test_any_window_in_int16(target, inputs, window):
+    op = filters(70, inputs, **window)
+    assert suits_pairs(op)
+    op.weight[0] = 1 / op.weight[0].size
+    for x in (noise(1, inputs, 9, 14), noise(1, 9, 14, inputs + 2)[..., 2:].transpose(0, 3, 1, 2)):
+        x[:, :, :4] = 1
+        found, expected = convolved(op, x, True, target, "int16")
+        assert 1e-5 < np.linalg.norm(found["y"] - expected["y"]) / np.linalg.norm(expected["y"]) < 3e-3
+
+
 PAIRS = {
     name: st.tuples(*[st.integers(low, high)] * 2)
     for name, low, high in (("kernel", 1, 4), ("stride", 1, 3), ("pad", 0, 3), ("dilation", 1, 2))
@@ -207,6 +229,15 @@ MIXED = (
     + layer("Resample", "b", "a", settings="resample_param { width: 7 height: 5 }")
     + conv("c", "b", 4) + layer("Softmax", "shares", "c")
 )  # fmt: skip
+# A depthwise Conv between two others, after one only, and before one only.
+SEPARABLE = (
+    data(1, 3, 9, 11) + conv("a", "data", 19, more="stride: 2") + layer("ReLU6", "a", "a")
+    + conv("b", "a", 19, more="group: 19") + layer("ReLU", "b", "b") + conv("c", "b", 40, 1)
+    + conv("d", "c", 64, 1) + conv("e", "d", 64, pad=2, more="group: 64 dilation: 2") + conv("f", "e", 40, 1)
+    + layer("Eltwise", "sum", "c", "f") + conv("g", "sum", 40, 5, more="group: 40 stride: 2") + conv("h", "g", 70, 1)
+    + conv("i", "sum", 70, 1, more="stride: 2") + conv("j", "i", 70, more="group: 70") + layer("Eltwise", "k", "j", "h")
+    + conv("l", "sum", 6, 1) + conv("m", "l", 6, 2, more="group: 6 stride: 3") + layer("Concat", "n", "k", "h")
+)  # fmt: skip
 OTHERS = (
     data(1, 6, 9, 11)
     + pool("max", "data", 3, 2, "pad: 1") + pool("mean", "data", 3, 2, "pool: AVE")
@@ -233,6 +264,20 @@ def test_networks(target, text):
     blobs = [noise(*shape), batch, channels_last, noise(*shape, seed=5), batch[::-1]]
     for blob, found in [(blob, engine({"data": blob})) for blob in blobs]:
         assert_same(found, layer_by_layer(net, {"data": np.array(blob, np.float32, order="C")}), 1e-5)
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    ("threads", "numbers", "tolerance"), [("1", "fp32", 1e-5), ("3", "fp32", 1e-5), ("2", "int16", 5e-3)]
+)
+def test_depthwise_convolutions_run_row_by_row_with_their_neighbours(monkeypatch, target, threads, numbers, tolerance):
+    monkeypatch.setenv("CAFFE_COMPAT_THREADS", threads)
+    monkeypatch.setattr(separable, "_LEAST_BLOB", 0)
+    net = built(SEPARABLE)
+    engine = engine_for(net, target, numbers)
+    for shape in ((1, 3, 1, 150), (2, 3, 37, 161), (1, 3, 9, 11)):
+        blobs = {"data": noise(*shape)}
+        assert_same(engine(blobs), layer_by_layer(net, blobs), tolerance)
 
 
 @pytest.mark.parametrize("threads", ["1", "2", "3"])

@@ -122,7 +122,9 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
         with code.loop(depth, step=code.lanes) as channel:
             code.store(sums + (query.index * depth + channel.index), code.splat(0))
             for lane in range(code.lanes):
-                code.copy_word(columns + ((channel.index + lane) * width + query.index), source + (channel.index + lane))
+                code.copy_word(
+                    columns + ((channel.index + lane) * width + query.index), source + (channel.index + lane)
+                )
 
     def score(count: Value) -> None:
         with code.loop(count, step=block.rows) as group:

@@ -1,14 +1,15 @@
 """Convolutions that have too few outputs for each input to be a matrix product. Their vectors run along the inputs."""
 
+from abc import abstractmethod
 from typing import NamedTuple
 
 import numpy as np
 
 from caffe_compat.backends.native.compiling import Kernel, Target, compiled
 from caffe_compat.backends.native.memory import Floats, aligned
-from caffe_compat.backends.native.plan import Plan
+from caffe_compat.backends.native.plan import Launch, Plan, SingleLaunch
 from caffe_compat.backends.native.products import Ending
-from caffe_compat.backends.native.simd import Array, Code, Picture, Value
+from caffe_compat.backends.native.simd import Array, Code, Number, Picture, Value
 from caffe_compat.graph.ops import Conv
 from caffe_compat.schema.geometry import Window
 
@@ -25,9 +26,11 @@ class _Job(NamedTuple):
     # For each vector of channels: a vector for each tap, and then the bias.
     weights: Array
     zeros: Array
+    # The source's rows take turns in so many places.
+    ring: Number
 
 
-class _Channelwise:
+class _Channelwise(SingleLaunch):
     def __init__(self, conv: Conv, ending: Ending, taps: Floats, lanes: int) -> None:
         self._window, self._ending = conv.window, ending
         count, channels = taps.shape
@@ -37,12 +40,14 @@ class _Channelwise:
         self._weights = aligned((rows.shape[1] // lanes, count + 1, lanes))
         self._weights[...] = rows.reshape(count + 1, -1, lanes).transpose(1, 0, 2)
 
-    def _kernel(self, target: Target) -> Kernel:
-        raise NotImplementedError
+    @abstractmethod
+    def _kernel(self, target: Target) -> Kernel: ...
 
-    def __call__(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> None:
+    def prepared(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> Launch:
         x, addend = plan.channels_last(x), result if addend is None else plan.channels_last(addend)
-        plan.launch(self._kernel(plan.target), len(result), _Job(x, addend, result, self._weights, self._zeros))
+        return Launch(
+            self._kernel(plan.target), len(result), _Job(x, addend, result, self._weights, self._zeros, len(x))
+        )
 
 
 class DepthwiseConvolution(_Channelwise):
@@ -73,13 +78,17 @@ def _depthwise(code: Code, job: _Job, window: Window, ending: Ending, ragged: bo
     source, result, taps = job.source, job.result, tap_rows * tap_columns
     targets, addends = code.table(_RUN), code.table(_RUN)
 
+    rows = [code.task * down - top + index * window.dilation[0] for index in range(tap_rows)]
+    lines = [source.at(row.at_least(0) % job.ring, code.integer(0)) for row in rows]
+
     with code.loop(result.columns, step=_RUN) as run:
-        with code.loop(tap_rows) as i:
-            row = code.task * down - top + i.index * window.dilation[0]
-            for slot, offset in enumerate(offsets):
-                column = run.index * across + (offset - left)
+        for slot, offset in enumerate(offsets):
+            column = run.index * across + (offset - left)
+            for index, (row, line) in enumerate(zip(rows, lines, strict=True)):
                 inside = row.within(source.rows) & column.within(source.columns)
-                code.put(code.scratch, i.index * len(offsets) + slot, inside.choose(source.at(row, column), job.zeros))
+                code.put(
+                    code.scratch, index * len(offsets) + slot, inside.choose(line + column * source.across, job.zeros)
+                )
         # Pixels past the end go to the last one's place, and it is written after them.
         for index in range(_RUN):
             column = (run.index + index).at_most(result.columns - 1)

@@ -8,9 +8,9 @@ import numpy as np
 from caffe_compat.backends.native.channelwise import DepthwiseConvolution, Projection
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.direct import DirectConvolution
+from caffe_compat.backends.native.direct_pairs import DirectInPairs, suits_pairs
 from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.plan import Plan
-from caffe_compat.backends.native.pointwise import PointwiseInPairs, suits_pairs
 from caffe_compat.backends.native.products import Ending
 from caffe_compat.backends.native.winograd import WinogradConvolution
 from caffe_compat.backends.native.winograd_forms import best_form
@@ -33,9 +33,7 @@ def convolution(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Plan
         return _by_groups(conv, ending, target, pairs)
     if conv.window == POINT and conv.outputs == 1:
         return Projection(conv, ending, target)
-    if pairs and suits_pairs(conv):
-        return PointwiseInPairs(conv, ending, target)
-    direct = DirectConvolution(conv, ending, target)
+    direct = (DirectInPairs if pairs and suits_pairs(conv) else DirectConvolution)(conv, ending, target)
     if (form := best_form(conv)) is None:
         return direct
     kernels = (direct, WinogradConvolution(conv, form, ending, target, pairs))

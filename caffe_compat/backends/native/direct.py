@@ -8,8 +8,8 @@ import numpy as np
 from caffe_compat.backends.native.compiling import Target, compiled
 from caffe_compat.backends.native.elementwise import in_even_steps, padded
 from caffe_compat.backends.native.memory import Floats, aligned
-from caffe_compat.backends.native.plan import Plan
-from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds
+from caffe_compat.backends.native.plan import Launch, Plan, SingleLaunch
+from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds, windows
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture
 from caffe_compat.graph.ops import Conv
 
@@ -22,10 +22,10 @@ _FEW_WEIGHTS, _WORDS_IN_CHUNK = 40 << 10, 4 << 10
 class _Job(NamedTuple):
     # Already padded, and with the steps from one window to the next.
     source: Picture
-    weights: Array
-    bias: Array
     addend: Picture
     result: Picture
+    weights: Array
+    bias: Array
     # The parts that the pixels are cut into, and the shares that the blocks of outputs are.
     parts: Number
     shares: Number
@@ -36,7 +36,7 @@ class _Job(NamedTuple):
     run: Number
 
 
-class DirectConvolution:
+class DirectConvolution(SingleLaunch):
     def __init__(self, conv: Conv, ending: Ending, target: Target) -> None:
         self._conv, self._ending, self._block = conv, ending, Block.for_channels(conv.outputs, target)
 
@@ -51,7 +51,7 @@ class DirectConvolution:
         weights[...] = by_block
         return weights, self._block.padded(self._conv.bias).copy()
 
-    def __call__(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> None:
+    def prepared(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> Launch:
         window, block, (weights, bias) = self._conv.window, self._block, self._weights
         x = padded(plan, x, window.before)
         sizes = (*window.kernel, x.shape[2])
@@ -76,7 +76,7 @@ class DirectConvolution:
             runs=depth // run,
             run=run,
         )
-        plan.launch(compiled(_convolve, plan.target, block, self._ending, run == 1), parts * shares, job)
+        return Launch(compiled(_convolve, plan.target, block, self._ending, run == 1), parts * shares, job)
 
 
 def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
@@ -90,16 +90,12 @@ def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
 
 
 def _convolve(code: Code, job: _Job, block: Block, ending: Ending, single_words: bool) -> None:
-    """A task is a part of the pixels by a share of the outputs. Rows past the last pixel repeat it."""
+    """A task is a part of the pixels by a share of the outputs."""
     result, depth = job.result, job.runs * job.run
     pixels = result.rows * result.columns
     first, count = part_bounds(code.task % job.parts, job.parts, pixels, block)
     start, outputs = share_bounds(code.task // job.parts, job.shares, result.channels, block)
-    with code.loop(count + (block.rows - 1), [first // result.columns, first % result.columns]) as row:
-        y, x = row.values
-        code.put(code.scratch, row.index, job.source.at(y, x))
-        goes_on, wraps = row.index + 1 < count, (x + 1).equals(result.columns)
-        row.values = [(goes_on & wraps).choose(y + 1, y), goes_on.choose(wraps.choose(code.integer(0), x + 1), x)]
+    windows(code, code.scratch, job.source, result.columns, first, count, block)
 
     # The next block's weights follow this one's, and are fetched at an even pace while those are in use.
     pace = (code.integer(block.width * block.rows) // count.at_most(job.chunk) + 1).at_most(LINE)

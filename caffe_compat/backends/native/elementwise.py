@@ -61,6 +61,14 @@ def in_even_steps(plan: Plan, x: Floats) -> Floats:
     return result
 
 
+def without_gaps(plan: Plan, x: Floats) -> Floats:
+    """A channels-last picture with nothing between the pixels of a row. It may be itself."""
+    if x.strides[1] == 4 * x.shape[2]:
+        return x
+    copy(plan, result := plan.arena.empty(*x.shape), x)
+    return result
+
+
 def depth_to_space(factor: int, plan: Plan, result: Floats, x: Floats) -> None:
     """The channels of `x` are in the order sub-row, sub-column, channel."""
     x, (rows, columns, channels) = plan.channels_last(x), x.shape

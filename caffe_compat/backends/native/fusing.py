@@ -1,12 +1,14 @@
 """Operations that only the kernels have, each of which saves a pass over a blob."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
 from caffe_compat.graph import ops
 from caffe_compat.graph.graph import Editor, Graph, Node
 from caffe_compat.graph.ops.base import Pointwise
+from caffe_compat.schema.geometry import POINT
 from caffe_compat.schema.shapes import Shape
 
 Activation = ops.Relu | ops.Clip | ops.Sigmoid
@@ -15,6 +17,10 @@ Activation = ops.Relu | ops.Clip | ops.Sigmoid
 @dataclass(frozen=True, eq=False)
 class ActivatedConv(ops.Conv):
     activation: Activation | None = None
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +34,47 @@ class Elementwise(Pointwise):
         return self.first.shapes(*inputs) if self.first else [inputs[0]]
 
 
+@dataclass(frozen=True, eq=False)
+class Separable(ops.Op):
+    """A depthwise Conv with the Conv before it, the 1x1 Conv after it, or both. A second input is the last's addend."""
+
+    before: ActivatedConv | None
+    depthwise: ActivatedConv
+    after: ActivatedConv | None = None
+
+    @property
+    def convs(self) -> list[ActivatedConv]:
+        return list(filter(None, (self.before, self.depthwise, self.after)))
+
+    def shapes(self, *inputs: Shape) -> list[Shape]:
+        return [reduce(lambda shape, conv: conv.shapes(shape)[0], self.convs, inputs[0])]
+
+
 @dataclass(frozen=True)
 class SubpixelsToSpace(ops.DepthToSpace):
     """With the channels in the order sub-row, sub-column, channel, so that whole pixels move."""
 
 
 def fused(graph: Graph) -> Graph:
-    return graph.rewritten(_rule)
+    return graph.rewritten(_rule).rewritten(_separable)
+
+
+def _separable(node: Node, editor: Editor) -> str | None:
+    if not isinstance(op := node.op, ActivatedConv) or not (earlier := editor.sole_maker(node.inputs[0])):
+        return None
+    before, inputs = earlier.op, (*earlier.inputs, *node.inputs[1:])
+    if len(earlier.inputs) > 1:
+        return None
+    if op.is_depthwise:
+        fits = isinstance(before, ActivatedConv) and before.groups == 1 and before.outputs > 1
+        return editor.add(Separable(before, op), *inputs) if fits else None  # type: ignore[arg-type]
+    if op.window != POINT or op.groups > 1 or op.outputs == 1:
+        return None
+    if isinstance(before, Separable) and not before.after:
+        return editor.add(replace(before, after=op), *inputs)
+    if isinstance(before, ActivatedConv) and before.is_depthwise:
+        return editor.add(Separable(None, before, op), *inputs)
+    return None
 
 
 def _rule(node: Node, editor: Editor) -> str | None:

@@ -8,10 +8,11 @@ import numpy as np
 from caffe_compat.backends.native import attention, elementwise, sampling
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.convolution import Planner, convolution
-from caffe_compat.backends.native.fusing import ActivatedConv, Elementwise, SubpixelsToSpace
+from caffe_compat.backends.native.fusing import ActivatedConv, Elementwise, Separable, SubpixelsToSpace
 from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.plan import Plan
 from caffe_compat.backends.native.products import Ending
+from caffe_compat.backends.native.separable import SeparableConvolution
 from caffe_compat.graph import ops
 from caffe_compat.graph.graph import Node
 from caffe_compat.schema.shapes import Shape
@@ -23,7 +24,7 @@ _WIDEST_NORM = 15
 def planner(node: Node, output: Shape, target: Target, pairs: bool) -> Planner | None:
     """A function of a plan, the node's outputs and its inputs that adds its kernels. None if it has none."""
     if isinstance(op := node.op, ops.Dense):
-        return partial(_dense, op, convolution(ops.Conv(op.weight[:, :, None, None], op.bias), Ending(), target, False))
+        return partial(_dense, op, convolution(ops.Conv(op.weight[:, :, None, None], op.bias), Ending(), target, pairs))
     on_pictures = _for_pictures(op, len(node.inputs), output, target, pairs) if len(output) == 4 else None
     return on_pictures and partial(_each_picture, on_pictures)
 
@@ -32,6 +33,8 @@ def _for_pictures(op: ops.Op, inputs: int, output: Shape, target: Target, pairs:
     match op:
         case ActivatedConv():
             return convolution(op, Ending(inputs > 1, op.activation), target, pairs)
+        case Separable():
+            return SeparableConvolution(op, inputs > 1, target, pairs)
         case Elementwise():
             return partial(elementwise.elementwise, op)
         case SubpixelsToSpace(factor):

@@ -3,16 +3,24 @@
 Python takes longer to start a kernel than a small layer takes to run, so a run of kernels is started as one.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffe_compat.backends.native.compiling import Kernel, Target
 from caffe_compat.backends.native.memory import Arena, Floats, address
 from caffe_compat.backends.native.simd import Picture, field_kinds
-from caffe_compat.backends.native.thread_pool import Launches, ThreadPool
+from caffe_compat.backends.native.thread_pool import Launches, ThreadPool, launch_entry
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    tasks: int
+    job: Any
 
 
 class Plan:
@@ -26,6 +34,15 @@ class Plan:
         self._kept: list[Any] = []
 
     def launch(self, kernel: Kernel, tasks: int, job: Any) -> None:
+        if not self.steps or not isinstance(self.steps[-1], Launches):
+            self.steps.append(Launches())
+        self.steps[-1].add(kernel, tasks, self._arguments(job))  # type: ignore[union-attr]
+
+    def encoded(self, launch: Launch) -> NDArray[np.int64]:
+        """A launch for another kernel to start."""
+        return np.array(launch_entry(launch.kernel, launch.tasks, self._arguments(launch.job)), np.int64)
+
+    def _arguments(self, job: Any) -> list[int]:
         arguments: list[int] = []
         for kind, each in zip(field_kinds(type(job)), job, strict=True):
             if not isinstance(each, np.ndarray):
@@ -36,9 +53,7 @@ class Plan:
                 arguments += (*each.shape, each.strides[0] // 4, each.strides[1] // 4)
             if not self.arena.holds(each):
                 self._kept.append(each)
-        if not self.steps or not isinstance(self.steps[-1], Launches):
-            self.steps.append(Launches())
-        self.steps[-1].add(kernel, tasks, arguments)  # type: ignore[union-attr]
+        return arguments
 
     def on_host(self, function: Callable[..., object], *blobs: Floats) -> None:
         self.steps.append(partial(function, *map(self.arena.detached, blobs)))
@@ -49,6 +64,17 @@ class Plan:
             return x
         self.on_host(copy_picture, copy := self.arena.empty(*x.shape), x)
         return copy
+
+
+class SingleLaunch(ABC):
+    """A convolution in one launch, whose job starts with the pictures `source`, `addend` and `result`."""
+
+    @abstractmethod
+    def prepared(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> Launch:
+        """Adds only the copies that the launch needs."""
+
+    def __call__(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> None:
+        plan.launch(*self.prepared(plan, result, x, addend))
 
 
 def place_of(x: Floats) -> object:

@@ -8,6 +8,7 @@ import numpy as np
 
 from caffe_compat.backends.native import elementwise, numpy_ops
 from caffe_compat.backends.native.convolution import Planner
+from caffe_compat.backends.native.fusing import Separable
 from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.plan import Plan, place_of
 from caffe_compat.graph import ops
@@ -43,8 +44,9 @@ class GraphPlanner:
         self._read |= set(graph.outputs.values()) - sizes
         self._pads = dict.fromkeys(graph.inputs, 0)
         for node in graph.nodes:
-            if isinstance(node.op, ops.Conv) and node.inputs[0] in self._pads:
-                self._pads[node.inputs[0]] = max(self._pads[node.inputs[0]], *node.op.window.before)
+            op = node.op.before if isinstance(node.op, Separable) else node.op
+            if isinstance(op, ops.Conv) and node.inputs[0] in self._pads:
+                self._pads[node.inputs[0]] = max(self._pads[node.inputs[0]], *op.window.before)
         self._homes = self._find_homes()
 
     def _find_homes(self) -> dict[str, tuple[Node, int]]:

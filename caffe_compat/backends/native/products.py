@@ -7,7 +7,7 @@ import numpy as np
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.fusing import Activation
 from caffe_compat.backends.native.memory import Floats
-from caffe_compat.backends.native.simd import Code, Pointer, Value
+from caffe_compat.backends.native.simd import Code, Pixels, Pointer, Value
 from caffe_compat.graph import ops
 
 # Reading a word of weights from memory takes about as long as so many multiplications.
@@ -108,3 +108,14 @@ def part_bounds(part: Value, parts: Value, total: Value, block: Block) -> tuple[
     groups = (total + (block.rows - 1)) // block.rows
     first, following = (groups * index // parts * block.rows for index in (part, part + 1))
     return first, following.at_most(total) - first
+
+
+def windows(
+    code: Code, table: Pointer, source: Pixels, columns: Value, first: Value, count: Value, block: Block
+) -> None:
+    """Put where each of a part's pixels has its window into the table. Rows past the last pixel repeat it."""
+    with code.loop(count + (block.rows - 1), [first // columns, first % columns]) as row:
+        y, x = row.values
+        code.put(table, row.index, source.at(y, x))
+        goes_on, wraps = row.index + 1 < count, (x + 1).equals(columns)
+        row.values = [(goes_on & wraps).choose(y + 1, y), goes_on.choose(wraps.choose(code.integer(0), x + 1), x)]

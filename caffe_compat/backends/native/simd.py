@@ -96,6 +96,8 @@ Pointer = Value
 Array = Annotated[Any, "a float32 array"]
 Number = Annotated[Any, "an integer"]
 Picture = Annotated[Any, "an (H, W, C) float32 array whose channels lie side by side; in the kernel, a Pixels"]
+# The arguments that a Picture takes.
+PICTURE_WORDS = 6
 # The words in a cache line.
 LINE = 16
 

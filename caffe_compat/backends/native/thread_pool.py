@@ -32,6 +32,10 @@ _LOOKS_BEFORE_SLEEP = 2000
 _CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
 
+def launch_entry(kernel: Kernel, tasks: int, arguments: Sequence[int]) -> list[int]:
+    return [kernel.address, tasks, len(arguments), *arguments]
+
+
 class Launches:
     """Kernels to run one after the other."""
 
@@ -39,13 +43,13 @@ class Launches:
         self._words, self.is_shared = [0], False
 
     def add(self, kernel: Kernel, tasks: int, arguments: Sequence[int]) -> None:
-        self._words += (kernel.address, tasks, len(arguments), *arguments)
+        self._words += launch_entry(kernel, tasks, arguments)
         self._words[0] += 1
         self.is_shared |= tasks > 1
 
     @cached_property
     def table(self) -> ctypes.Array[ctypes.c_int64]:
-        """Their number, and for each its address, its tasks, the number of its arguments, and those."""
+        """Their number, and their entries."""
         return (ctypes.c_int64 * len(self._words))(*self._words)
 
 
@@ -114,16 +118,20 @@ class _Tables(NamedTuple):
     addresses: Array
 
 
+def read_launch(code: Code, entry: Pointer) -> tuple[Pointer, Value, Pointer]:
+    """Its kernel, its number of tasks and its arguments. An integer is two words."""
+    return code.get(entry, 0), code.read_integer(entry, 1), entry + 6
+
+
 @contextmanager
 def _each_launch(code: Code, table: Pointer) -> Iterator[tuple[Pointer, Value, Pointer]]:
-    """Its kernel, its number of tasks and its arguments. An integer is two words."""
     with code.loop(code.read_integer(table, 0), [table + 2]) as launch:
         (entry,) = launch.values
-        yield code.get(entry, 0), code.read_integer(entry, 1), entry + 6
+        yield read_launch(code, entry)
         launch.values = [entry + (code.read_integer(entry, 2) + 3) * 2]
 
 
-def _call(code: Code, kernel: Pointer, arguments: Pointer, task: Value) -> None:
+def call_kernel(code: Code, kernel: Pointer, arguments: Pointer, task: Value) -> None:
     function, numbers = (
         code.builder.bitcast(*each) for each in ((kernel.raw, KERNEL.as_pointer()), (arguments.raw, INT.as_pointer()))
     )
@@ -133,7 +141,7 @@ def _call(code: Code, kernel: Pointer, arguments: Pointer, task: Value) -> None:
 def _alone(code: Code, job: _Tables) -> None:
     """A task is all the launches of one table."""
     with _each_launch(code, code.get(job.addresses, code.task)) as (kernel, tasks, arguments), code.loop(tasks) as task:
-        _call(code, kernel, arguments, task.index)
+        call_kernel(code, kernel, arguments, task.index)
 
 
 def _share(code: Code, job: _PoolArguments) -> None:
@@ -148,9 +156,9 @@ def _share(code: Code, job: _PoolArguments) -> None:
                 code.put(job.state, _KERNEL, kernel)
                 code.put(job.state, _ARGUMENTS, arguments)
                 builder.store(tasks.raw, builder.gep(state, [INT(_TASKS)]))
-                _call(code, job.lead, own, code.integer(0))
+                call_kernel(code, job.lead, own, code.integer(0))
             with alone, code.loop(tasks) as task:
-                _call(code, kernel, arguments, task.index)
+                call_kernel(code, kernel, arguments, task.index)
     builder.store_atomic(INT(0), builder.gep(state, [INT(_BUSY)]), "release", 8)
 
 

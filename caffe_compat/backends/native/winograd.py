@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from caffe_compat.backends.native.compiling import Target, compiled
 from caffe_compat.backends.native.memory import Floats
-from caffe_compat.backends.native.pairs import TINY, input_gain
+from caffe_compat.backends.native.pairs import INPUT_RANGE, TINY, input_gain
 from caffe_compat.backends.native.plan import Plan
 from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Pointer, Value
@@ -279,7 +279,7 @@ class _Task:
                 found = (code.magnitude(self._channels(pixel, channel.index)) for pixel in pixels)
                 channel.values = [new.at_least(old) for new, old in zip(found, channel.values, strict=True)]
             row.values = channel.values
-        gain, inverse = input_gain(code, reduce(Value.at_least, row.values))
+        gain, inverse = input_gain(code, reduce(Value.at_least, row.values), code.splat(INPUT_RANGE))
         code.store(self.tile_scales + tile * LINE, inverse)
         return gain
 
