@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.limit import multiply_adds_a_second
 from benchmarks.peers import OPENCV, Peer, PeerFailed, peer
-from benchmarks.public_networks import NETWORKS, Case, exported, noise
+from benchmarks.public_networks import NETWORKS, Case, exported, photo_blobs
 from benchmarks.timing import interpreter, milliseconds, race, table
 from caffe_compat.backends.base import Engine
 from caffe_compat.exporting import export_prototxt
@@ -62,7 +62,7 @@ def timings(peers: Sequence[str], precisions: Sequence[str], smoke: bool) -> Ite
             network, files = NETWORKS[name], Path(folder)
             source = network.source(files)
             for case in [network.small] if smoke else [network.small, network.large]:
-                shapes, multiply_adds = exported(source, case, files / "model.onnx")
+                multiply_adds = exported(source, case, files / "model.onnx")
                 models = dict.fromkeys(peers, (files / "model.onnx",))
                 if OPENCV in peers:
                     models[OPENCV] = _for_opencv(source, case, files)
@@ -70,7 +70,8 @@ def timings(peers: Sequence[str], precisions: Sequence[str], smoke: bool) -> Ite
                     each: open_engine(source, case.outputs, "cpu", each, calibration(source)) for each in precisions
                 }
                 for batch in BATCHES[: 1 if smoke else None]:
-                    measured = _race(engines, models, noise(shapes, batch), rounds=1 if smoke else 3)
+                    blobs = photo_blobs(source, engines["exact"].signature, case.size, batch)
+                    measured = _race(engines, models, blobs, rounds=1 if smoke else 3)
                     yield Timing(name, case.size, batch, batch * multiply_adds, *measured)
 
 

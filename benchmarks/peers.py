@@ -29,6 +29,15 @@ def photo(height: int, width: int) -> np.ndarray:
     return resize(read_image(Path(caffe_compat.__file__).with_name("sample.jpg")), height, width)
 
 
+def scene(height: int, width: int, step: int) -> np.ndarray:
+    """The sample photo panning, with a part of it sliding the other way."""
+    ground = photo(height, width)
+    frame = np.roll(ground, step, axis=1)
+    middle = np.s_[height // 3 : 2 * height // 3, width // 3 : 2 * width // 3]
+    frame[middle] = np.roll(ground[::-1], -3 * step, axis=1)[middle]
+    return frame
+
+
 def hed_blob(picture: np.ndarray) -> np.ndarray:
     return (picture[:, :, ::-1] - np.float32(HED_MEAN)).transpose(2, 0, 1)[None].copy()
 

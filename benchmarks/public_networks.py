@@ -4,16 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from benchmarks.peers import scene
 from benchmarks.timing import shared
 from caffe_compat.converters.onnx.model import build_model
 from caffe_compat.converters.weights.fitting import weights_of
 from caffe_compat.converters.weights.formats import write_weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.graph.ops.convolution import Linear
 from caffe_compat.graph.passes import optimised
+from caffe_compat.inference.network import calibration
 from caffe_compat.loading import build_net
 from caffe_compat.lowering import analyse
 from caffe_compat.models import ModelSource
+from caffe_compat.schema.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,28 @@ class Network:
             return ModelSource.find(model, model.with_suffix(".caffemodel"))
         if not is_public and ModelSource.find(model).weights:
             return ModelSource.find(model)
-        seeded = weights_of(build_net(ModelSource.find(model, random_weights=True))[0])
-        write_weights(folder / "seeded.caffemodel", seeded)
+        write_weights(folder / "seeded.caffemodel", _seeded(ModelSource.find(model, random_weights=True), self.small))
         return ModelSource.find(model, folder / "seeded.caffemodel")
+
+
+def _seeded(source: ModelSource, case: Case) -> Weights:
+    """Random filters, scaled to give values of a size that trained ones give. Else `fast` would rightly be refused."""
+    net = build_net(source)[0]
+
+    def rescale(layer, _, tops):
+        (top,) = tops
+        gain = 1 / float(top.std()) if top.std() else 1
+        for blob in layer.blobs:
+            blob *= gain
+        return top * gain
+
+    for step in net.steps:
+        if step.layer.spec.type in ("Convolution", "InnerProduct"):
+            step.layer.register_forward_hook(rescale)
+    with torch.no_grad():
+        blobs = photo_blobs(source, analyse(build_net(source)[0], list(case.outputs)).signature, case.size, 1)
+        net.run({name: torch.from_numpy(blob) for name, blob in blobs.items()}, case.outputs)
+    return weights_of(net)
 
 
 def _network(model, small, large, *outputs, features=None) -> Network:
@@ -81,17 +105,20 @@ NETWORKS = {
 }
 
 
-def exported(source: ModelSource, case: Case, path: Path) -> tuple[dict[str, tuple[int, ...]], int]:
-    """Write our ONNX export. Gives one sample's shapes, and the multiply-adds that the network's definition takes."""
+def exported(source: ModelSource, case: Case, path: Path) -> int:
+    """Write our ONNX export. Gives the multiply-adds that the network's definition takes for one sample."""
     lowered = analyse(build_net(source)[0], list(case.outputs))
     graph = optimised(lowered.graph, portable=True)
     path.write_bytes(build_model(graph, lowered.free_axes).SerializeToString())
     inputs = {name: (1, shape[1], *case.size) for name, shape in graph.inputs.items()}
     shapes = graph.shapes(inputs)
     products = (node for node in graph.nodes if isinstance(node.op, Linear))
-    return inputs, sum(each.op.cost([shapes[each.inputs[0]]], [shapes[each.outputs[0]]]) for each in products)
+    return sum(each.op.cost([shapes[each.inputs[0]]], [shapes[each.outputs[0]]]) for each in products)
 
 
-def noise(shapes: dict[str, tuple[int, ...]], batch: int) -> dict[str, np.ndarray]:
-    rng = np.random.default_rng(0)
-    return {name: rng.standard_normal((batch, *shape[1:]), np.float32) for name, shape in shapes.items()}
+def photo_blobs(source: ModelSource, signature: Signature, size: tuple[int, int], batch: int) -> dict[str, np.ndarray]:
+    """The network's inputs for a photo, which each sample shifts a little further."""
+    blobs = calibration(source).prepare(signature, scene(*size, 0), scene(*size, 1))
+    return {
+        name: np.concatenate([np.roll(blob, 7 * n, -1) for n in range(batch)]).copy() for name, blob in blobs.items()
+    }

@@ -4,9 +4,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.peers import OPENCV, hed_in_opencv, photo
+from benchmarks.peers import OPENCV, hed_in_opencv, photo, scene
 from benchmarks.timing import race, ratios
 from caffe_compat import Detector
 from caffe_compat.inference import commands
@@ -17,15 +15,6 @@ from caffe_compat.media.video import Video, write_video
 
 HED = f"{OPENCV}, HED"
 LOOP = "plain loop"
-
-
-def scene(height: int, width: int, step: int) -> np.ndarray:
-    """The sample photo panning, with a part of it sliding the other way."""
-    ground = photo(height, width)
-    frame = np.roll(ground, step, axis=1)
-    middle = np.s_[height // 3 : 2 * height // 3, width // 3 : 2 * width // 3]
-    frame[middle] = np.roll(ground[::-1], -3 * step, axis=1)[middle]
-    return frame
 
 
 def one_frame(motion: Detector, size: tuple[int, int], rounds: int) -> None:
