@@ -14,7 +14,7 @@ from benchmarks.timing import interpreter, race, ratios, shared, table
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import copied, pb
 from caffe_compat.schema.text import net_text
-from caffe_compat.training.memory import keep_freed_memory
+from caffe_compat.training.memory import keep_between_iterations
 from caffe_compat.training.settings import read_settings
 from caffe_compat.training.solver import Solver
 
@@ -91,7 +91,7 @@ def share_waiting(solver: Solver, steps: int) -> float:
 
 def run(smoke: bool) -> None:
     size, rounds = ((24, 32), 1) if smoke else ((321, 481), 7)
-    keep_freed_memory()
+    keep_between_iterations()
     with ExitStack() as stack:
         ours = {name: stack.enter_context(closing(hed_solver(name, size))) for name in ("exact", "fast")}
         caffe = stack.enter_context(real_caffe(ours["exact"]))

@@ -126,7 +126,7 @@ class Net(nn.Module):
         self.left_out: list[Message] = []
         self.pruned: list[Message] = []
         self._plans: dict[tuple[tuple[str, ...], bool], Plan] = {}
-        self._fusions: dict[tuple[tuple[str, ...], bool], dict[int, Step]] = {}
+        self._chains: dict[tuple[tuple[str, ...], bool], dict[int, list[Step]]] = {}
         self._build({name: tuple(shape) for name, shape in (input_shapes or {}).items()})
         if fill:
             self.fill()
@@ -334,16 +334,17 @@ class Net(nn.Module):
         blobs: dict[str, Tensor] = {}
         losses: dict[str, Tensor] = {}
         plan = self.plan(wanted, with_losses)
-        fusions = self._fusions_in(wanted, with_losses) if torch.is_grad_enabled() else {}
+        chains = self._chains_in(wanted, with_losses) if torch.is_grad_enabled() and not self._debugging else {}
         tops: tuple[Tensor, ...] = ()
+        done = 0
         for index, (step, spent) in enumerate(plan):
             if step.is_input:
                 blobs.update({name: self._input(inputs, name) for name in step.tops if name not in spent})
                 continue
-            if index in fusions:
-                tops = self.run_step(step, [blobs[step.bottoms[0]], *fusions[index].layer.blobs])
-            elif index - 1 not in fusions:
-                tops = self.run_step(step, [blobs[name] for name in step.bottoms])
+            if index >= done:
+                following = [] if index not in chains or _is_watched(step, *chains[index]) else chains[index]
+                tops, absorbed = self._run_fused(step, following, [blobs[name] for name in step.bottoms])
+                done = index + 1 + absorbed
             blobs.update(zip(step.tops, tops, strict=True))
             for name, weight in zip(step.tops, step.loss_weights, strict=True) if with_losses else ():
                 if weight:
@@ -355,20 +356,28 @@ class Net(nn.Module):
                 del blobs[name]
         return {name: blobs[name] for name in wanted}, losses
 
-    def _fusions_in(self, wanted: tuple[str, ...], with_losses: bool) -> dict[int, Step]:
-        """By a layer's place in the plan, the next step if the layer can compute that too, which speeds training."""
+    def _run_fused(self, step: Step, following: list[Step], bottoms: list[Tensor]) -> tuple[tuple[Tensor, ...], int]:
+        """The tops after as many of the following steps as the layer can compute too, which speeds training."""
+        layers = [each.layer for each in following]
+        if not (count := step.layer.absorbs(layers) if layers else 0):
+            return self.run_step(step, bottoms), 0
+        with self.blaming(step.layer.spec):
+            return (step.layer.forward_with(layers[:count], *bottoms),), count
+
+    def _chains_in(self, wanted: tuple[str, ...], with_losses: bool) -> dict[int, list[Step]]:
+        """By a step's place in the plan, the next one or two if each is alone in reading the top before it."""
         key, plan = (wanted, with_losses), self.plan(wanted, with_losses)
-        if key not in self._fusions:
-            self._fusions[key] = {
-                index: scale
-                for index, ((norm, _), (scale, spent)) in enumerate(pairwise(plan))
-                if norm.layer.absorbs(scale.layer)
-                and scale.bottoms == norm.tops
-                and (scale.tops == norm.tops or norm.tops[0] in spent)
-                and not (scale.blocked or any(norm.loss_weights) or self._debugging)
+        if key not in self._chains:
+            links = {
+                index: second
+                for index, ((first, _), (second, spent)) in enumerate(pairwise(plan))
+                if second.bottoms == first.tops
+                and len(first.bottoms) == len(first.tops) == 1
+                and (second.tops == first.tops or first.tops[0] in spent)
+                and not (first.blocked or second.blocked or any(first.loss_weights))
             }
-        pairs = self._fusions[key].items()
-        return {index: scale for index, scale in pairs if not _is_watched(plan[index][0].layer, scale.layer)}
+            self._chains[key] = {at: [links[each] for each in (at, at + 1) if each in links] for at in links}
+        return self._chains[key]
 
     def _input(self, inputs: Mapping[str, Tensor], name: str) -> Tensor:
         if name not in inputs:
@@ -423,9 +432,9 @@ def _has_guessed_labels(source: Step, given: Mapping[str, Shape]) -> bool:
     return reads_data(source.layer.spec) and not given.keys() >= set(source.tops)
 
 
-def _is_watched(*layers: Layer) -> bool:
+def _is_watched(*steps: Step) -> bool:
     """A hook must see its layer's own bottoms and tops."""
-    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
+    return any(step.layer._forward_hooks or step.layer._forward_pre_hooks for step in steps)
 
 
 def _log_magnitudes(step: Step, tops: Sequence[Tensor]) -> None:

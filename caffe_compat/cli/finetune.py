@@ -53,9 +53,9 @@ def command(
     """
     from caffe_compat.cli.training_progress import progress_bar
     from caffe_compat.finetuning.run import finetune
-    from caffe_compat.training.memory import keep_freed_memory
+    from caffe_compat.training.memory import keep_between_iterations
 
-    keep_freed_memory()
+    keep_between_iterations()
     result = finetune(
         pictures,
         labels,

@@ -21,11 +21,11 @@ def command(
 ) -> None:
     """Time each layer's forward and backward pass, as training runs them."""
     from caffe_compat.backends.out_of_memory import out_of_memory_explained
-    from caffe_compat.training.memory import keep_freed_memory
+    from caffe_compat.training.memory import keep_between_iterations
     from caffe_compat.training.timing import time_layers
     from caffe_compat.training.without_solver import open_fed_net
 
-    keep_freed_memory()
+    keep_between_iterations()
     source = loading.source(model, weights)
     with out_of_memory_explained("lower batch_size, crop, or use --precision fast"):
         fed = open_fed_net(source, phase, feed.device, feed.place, feed.changes or (), needs_weights=False)

@@ -70,7 +70,7 @@ def command(
     from caffe_compat.plugins import load_plugins
     from caffe_compat.schema.state import checked_stages
     from caffe_compat.training.curriculum import stages_of
-    from caffe_compat.training.memory import keep_freed_memory
+    from caffe_compat.training.memory import keep_between_iterations
     from caffe_compat.training.nets import definitions
     from caffe_compat.training.run import train
     from caffe_compat.training.settings import overridden, read_settings
@@ -98,5 +98,5 @@ def command(
     )
     if stages or level:
         checked_stages([net.proto for each in stages_of(settings) for net in definitions(each)], stages, level)
-    keep_freed_memory()
+    keep_between_iterations()
     train(settings, snapshot, resume, progress_bar)

@@ -179,9 +179,16 @@ class Layer(nn.Module):
         """Whether it reads samples by itself. For deployment its tops then become inputs."""
         return False
 
-    def absorbs(self, following: "Layer") -> bool:
-        """Whether `forward` can do that layer's work too, given its blobs as further arguments."""
-        return False
+    def absorbs(self, following: Sequence["Layer"]) -> int:
+        """How many of the layers that follow it in a chain `forward_with` can compute too."""
+        return 0
+
+    def forward_with(self, following: Sequence["Layer"], x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gain_and_shift(self) -> tuple[Tensor, Tensor] | None:
+        """For a normalisation by stored statistics, what it does to each channel."""
+        return None
 
     def weights_needed(self, *bottoms: Shape) -> int:
         """If the size of its first blob depends on the picture's, that size for those bottoms; otherwise 0."""

@@ -1,7 +1,8 @@
 """The batch normalisations of BVLC Caffe, NVCaffe and the SegNet and PSPNet forks."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -88,8 +89,7 @@ class BatchNorm(Normalization):
         means, variances, count = self.blobs
         require_channels(x.shape, len(means))
         if not self.uses_batch():
-            share = torch.where(count == 0, count, count.reciprocal())
-            return by_statistics(x, means * share, variances * share, scale, shift, self.eps)
+            return by_statistics(x, *self._statistics(), scale, shift, self.eps)
         y, mean, variance = by_batch(x, scale, shift, self.eps)
         if isinstance(x, Tensor):
             sums = [means, variances, count]
@@ -106,9 +106,24 @@ class BatchNorm(Normalization):
         """BVLC Caffe writes the counter as 0 only beside sums of 0. NVCaffe never reads the counter."""
         return any(blob.any() for blob in blobs[:2]) and not blobs[-1].any()
 
-    def absorbs(self, following: Layer) -> bool:
+    def absorbs(self, following: Sequence[Layer]) -> int:
         """Taking a Scale's blobs saves several passes over the blob."""
-        return following.scales_channels() == len(self.blobs[0])
+        return int(following[0].scales_channels() == len(self.blobs[0]))
+
+    def forward_with(self, following: Sequence[Layer], x: Tensor) -> Tensor:
+        return cast(Tensor, self.forward(x, *following[0].blobs))
+
+    def gain_and_shift(self) -> tuple[Tensor, Tensor] | None:
+        if self.uses_batch():
+            return None
+        mean, variance = self._statistics()
+        gain = (variance + self.eps).rsqrt()
+        return gain, -mean * gain
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        means, variances, count = self.blobs
+        share = torch.where(count == 0, count, count.reciprocal())
+        return means * share, variances * share
 
 
 @built_in("NVCaffeBatchNorm")

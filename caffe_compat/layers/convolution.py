@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -135,6 +136,19 @@ class Convolution(Windowed):
 
     def filter(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
         return self.apply_op(ops.Conv(weight, bias, self.window, self.groups), self._at_least_kernel_sized(x))
+
+    def absorbs(self, following: Sequence[Layer]) -> int:
+        """Stored statistics and their Scale go into the filters, which are far smaller than the blob."""
+        if not (self.has_filters and self.lowers() and following[0].gain_and_shift()):
+            return 0
+        return 1 + (len(following) > 1 and following[1].scales_channels() == self.outputs)
+
+    def forward_with(self, following: Sequence[Layer], x: Tensor) -> Tensor:
+        gain, shift = cast(tuple[Tensor, Tensor], following[0].gain_and_shift())
+        weight, bias = (*self.blobs, 0)[:2]
+        scale, offset = (*following[1].blobs, 0)[:2] if len(following) > 1 else (1, 0)
+        folded = weight * (gain * scale)[:, None, None, None]
+        return cast(Tensor, self.filter(x, folded, (bias * gain + shift) * scale + offset))
 
     def _at_least_kernel_sized(self, x: Value) -> Value:
         """Caffe's division rounds towards 0, so a kernel that overhangs by less than its stride still has one place."""

@@ -35,9 +35,14 @@ def apply(op: ops.Conv | ops.Deconv, x: Value) -> Value:
         from_picture = unpadded == Window((3, 3)) and channels <= _PICTURE_CHANNELS and not x.requires_grad
         if from_picture or (unpadded == POINT and outputs == 1):
             return _as_product(x, op.weight, op.bias, window.before)
-    # Most depthwise gradients are several times slower in bf16.
-    slow = isinstance(op, ops.Deconv) or (channels == 1 and (window.kernel, window.stride) != ((3, 3), (1, 1)))
-    if autocast and op.groups > 1 and slow:
+    depthwise = isinstance(op, ops.Conv) and (outputs, channels) == (op.groups, 1) and op.groups > 1
+    if depthwise and x.ndim == 4 and x.shape[1] == outputs and x.dtype in (torch.float32, torch.bfloat16):
+        if (window.kernel, window.stride) != ((3, 3), (1, 1)):
+            from caffe_compat.layers.depthwise import Depthwise  # numba is slow to import
+
+            return Depthwise.apply(x.to(autocast or x.dtype), op.weight, op.bias, window)  # type: ignore[no-untyped-call, unused-ignore]
+    # The gradients of other layers with so small groups are several times slower in bf16.
+    elif autocast and op.groups > 1 and (isinstance(op, ops.Deconv) or channels == 1):
         with torch.autocast("cpu", enabled=False):
             y = torch_ops.apply(op, x.to(torch.float32, memory_format=torch.channels_last))
         return y.to(autocast)

@@ -40,6 +40,10 @@ def _draft(output: str, description: str = "") -> Draft:
     return net
 
 
+# The start has good ones, and a step then takes two thirds of the time.
+_FIXED_STATISTICS = "*.batch_norm_param.use_global_stats=true"
+
+
 def _augmentation(crop: int, scales: tuple[float, float]) -> dict[str, Any]:
     return {
         "crop_size": crop,
@@ -134,5 +138,7 @@ def files() -> dict[str, object]:
         "train.prototxt": train,
         "solver.prototxt": _solver("train.prototxt", 2e-3, 8000, cuda_graph=True),
         "distil.prototxt": distil,
-        "distil_solver.prototxt": _solver("distil.prototxt", 1.5e-3, 24000, snapshot=1000),
+        "distil_solver.prototxt": _solver(
+            "distil.prototxt", 8e-4, 9000, snapshot=500, clip_gradients=1, set=[_FIXED_STATISTICS]
+        ),
     }

@@ -31,7 +31,7 @@ from caffe_compat.models import ModelSource
 from caffe_compat.net import laid_out
 from caffe_compat.prototxt.blocks import IMAGENET_INPUT
 from caffe_compat.prototxt.edges_large.write import FEATURES
-from caffe_compat.training.memory import keep_freed_memory
+from caffe_compat.training.memory import keep_between_iterations
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ def sample(view: View, side: int, rng: np.random.Generator) -> dict[str, Tensor]
 
 def main(bsds: Path, work: Path, split: str = "train+val", views: int = 8, iterations: int = 3500) -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    keep_freed_memory()
+    keep_between_iterations()
     torch.manual_seed(0)
     rng, stored = np.random.default_rng(0), list(stored_views(bsds, split, work / "features", views, None))
     net = load(Path(__file__).with_name("head.prototxt"), phase="train")

@@ -30,10 +30,29 @@ def test_quick_convolutions_and_their_gradients(shape, filters, pad, lower, tole
 
 
 @pytest.mark.parametrize(
-    ("ours", "torchs"),
-    [(ops.Conv, functional.conv2d), (ops.Deconv, functional.conv_transpose2d)],
+    "window",
+    [
+        Window((5, 5), (1, 1), (2, 2), (2, 2)),
+        Window((3, 3), (2, 2), (1, 1), (1, 1)),
+        Window((2, 4), (3, 1), (0, 5), (0, 5), (2, 3)),
+    ],
+    ids=str,
 )
-def test_depthwise_gradients_stay_float32_in_fast(ours, torchs):
+@pytest.mark.parametrize(("lower", "tolerance"), [(False, 1e-5), (True, 0.01)])
+def test_depthwise_convolutions_and_their_gradients(window, lower, tolerance):
+    torch.manual_seed(0)
+    blobs = [torch.randn(size, requires_grad=True) for size in ((3, 19, 9, 8), (19, 1, *window.kernel), (19,))]
+    expected = functional.conv2d(*(blob.double() for blob in blobs), window.stride, window.before, window.dilation, 19)
+    with torch.autocast("cpu", enabled=lower):
+        got = cpu_convolution.apply(ops.Conv(*blobs[1:], window, 19), blobs[0])
+    pull = torch.randn(got.shape) + 0.1
+    ours, torchs = ([y, *torch.autograd.grad(y, blobs, pull.to(y.dtype))] for y in (got, expected))
+    for one, other in zip(ours, torchs, strict=True):
+        assert (one - other).norm() <= tolerance * other.norm()
+
+
+def test_a_grouped_deconvolutions_gradients_stay_float32_in_fast():
+    ours, torchs = ops.Deconv, functional.conv_transpose2d
     torch.manual_seed(0)
     x, filters = torch.randn(2, 4, 9, 8), torch.randn(4, 1, 5, 5, requires_grad=True)
     settings = {"stride": (2, 2), "padding": (2, 2), "dilation": (1, 1), "groups": 4}

@@ -69,6 +69,24 @@ def test_batch_norm_and_scale_give_the_same_fused_and_apart():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("biases", ["true", "false"])
+def test_stored_statistics_fold_into_a_convolution_with_the_same_gradients(biases):
+    text = layer("Convolution", "x", "c", f"convolution_param {{ num_output: 3 kernel_size: 2 bias_term: {biases} }}")
+    text += layer("BatchNorm", "c", "c", "batch_norm_param { use_global_stats: true }")
+    net = build(text + layer("Scale", "c", "y", f"scale_param {{ bias_term: {biases} }}"), "train", x=(2, 3, 4, 5))
+    for seed, param in enumerate(net.params):
+        param.tensor.data = noise(*param.tensor.shape, seed=seed).abs() + 0.5
+    x, results = noise(2, 3, 4, 5).requires_grad_(), []
+    for _ in ("folded", "watched"):
+        y = net(x=x)["y"]
+        learned = [x, *(blob for blob in net.parameters() if blob.requires_grad)]
+        results.append([y, *torch.autograd.grad(y, learned, noise(*y.shape, seed=2))])
+        for step in net.steps:
+            step.layer.register_forward_hook(lambda *_: None)
+    assert ["Convolution" in each[0].grad_fn.name() for each in results] == [True, False]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
 def test_a_network_can_be_pickled_for_another_process():
     net, x = build(NORMALISED, x=(2, 3)), noise(2, 3)
     torch.testing.assert_close(pickle.loads(pickle.dumps(net))(x=x), net(x=x))
