@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -18,6 +19,7 @@ from caffe_compat.converters.onnx.session import NotExportable
 from caffe_compat.disk_cache import Entry
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph.graph import Graph
+from caffe_compat.graph.ops.convolution import Linear
 from caffe_compat.graph.passes import optimised
 from caffe_compat.graph.passes.margins import narrow_margins
 from caffe_compat.graph.storing import pack_graph
@@ -55,6 +57,14 @@ def convert(request: Request) -> tuple[Engine, Entry | None]:
     return engine, entry if not job.graph.opaque and all(step.layer.built_in for step in job.net.steps) else None
 
 
+def _before_selection(graph: Graph) -> Graph | None:
+    """A detector up to its scores and boxes. The rows that it selects cannot be compared, as near ties swap them."""
+    first = next((index for index, node in enumerate(graph.nodes) if node.op.sizes_vary), None)
+    if first is None or any(isinstance(node.op, Linear) for node in graph.nodes[first:]):
+        return None
+    return replace(graph, outputs={name: name for name in graph.nodes[first].inputs}).pruned()
+
+
 class _Conversion:
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -83,13 +93,17 @@ class _Conversion:
             raise NotExportable(obstacle)
         from caffe_compat.backends.native.engine import NativeEngine
 
-        def build(numbers: str) -> Engine:
-            return NativeEngine(self.graph, replace(self.metadata, numbers=numbers))
+        def build(numbers: str, graph: Graph = self.graph) -> Engine:
+            return NativeEngine(graph, replace(self.metadata, numbers=numbers))
 
         if self.graph.opaque:  # such a layer may have state, or be random
             return self._fastest(build("fp32"), build, "int16"), Entry({})
         graph, arrays = pack_graph(self.graph)
-        return self._fastest(self._checked(build("fp32")), build, "int16"), Entry({"graph": graph}, arrays)
+        exact, probe = self._checked(build("fp32")), _before_selection(self.graph)
+        if probe is None or self.request.calibration is None:
+            return self._fastest(exact, build, "int16"), Entry({"graph": graph}, arrays)
+        numbers = self._fastest(build("fp32", probe), partial(build, graph=probe), "int16").numbers
+        return exact if numbers == "fp32" else build(numbers), Entry({"graph": graph}, arrays)
 
     def on_onnxruntime(self) -> tuple[Engine, Entry]:
         from caffe_compat.backends.onnx_engine import specialise

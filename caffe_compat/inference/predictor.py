@@ -198,7 +198,9 @@ class Predictor:
         if self._signature.net.layer:
             are_logits = self._last_layer not in _PROBABILITY_LAYERS
         else:  # another tool's ONNX file
-            are_logits = values.min() < 0 or values.max() > 1 or (len(values) > 1 and abs(values.sum() - 1) > 0.01)
+            are_logits = bool(
+                values.min() < 0 or values.max() > 1 or (len(values) > 1 and abs(values.sum() - 1) > 0.01)
+            )
         if self.network.gives_logits or (are_logits and len(values) == 1):
             values = np.tanh(values / 2) / 2 + 0.5  # the sigmoid, in a form that cannot overflow
         elif are_logits:

@@ -46,8 +46,8 @@ class Depthwise(torch.autograd.Function):
 def _filter_gradient(x: Tensor, gradient: Tensor, window: Window) -> Tensor:
     sums = torch.zeros(*window.kernel, x.shape[1])
     for sample in zip(x.detach(), gradient.detach(), strict=True):
-        pictures = (each.permute(1, 2, 0).float().contiguous().numpy() for each in sample)
-        _correlate(sums.numpy(), *pictures, window.stride, window.before, window.dilation)
+        picture, pull = (each.permute(1, 2, 0).float().contiguous().numpy() for each in sample)
+        _correlate(sums.numpy(), picture, pull, window.stride, window.before, window.dilation)
     return sums.permute(2, 0, 1)[:, None]
 
 

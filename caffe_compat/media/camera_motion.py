@@ -25,7 +25,7 @@ def camera_flow(flow: Flow) -> Flow:
         weights = (trust / (1 + np.square(errors / (np.median(errors) + _NOISE / 10))))[:, None]
         fit = np.linalg.lstsq(terms * weights, samples * weights, rcond=None)[0]
     across, down = (((np.arange(side) + 0.5) / side - 0.5)[:, None] for side in (width, height))
-    return np.asarray(np.float32(across * fit[0] + fit[2]) + np.float32(down * fit[1])[:, None])
+    return np.asarray(np.add(across * fit[0] + fit[2], (down * fit[1])[:, None], dtype=np.float32))
 
 
 def relative_flow(flow: Flow) -> Array:

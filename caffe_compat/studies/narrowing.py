@@ -98,7 +98,7 @@ def _least_squares_filters(inputs: Tensor, targets: Tensor, name: str, kernel: i
     patches = _rows(functional.unfold(inputs, kernel, padding=kernel // 2))
     gram = (patches.T @ patches).double()
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-9)
-    solution = torch.linalg.solve(gram, (patches.T @ targets).double()).float()
+    solution: Tensor = torch.linalg.solve(gram, (patches.T @ targets).double()).float()
     explained = 1 - (patches @ solution - targets).square().sum() / targets.square().sum()
     logger.info("%s explains %.0f%% of the variance of the wide network's chosen channels", name, 100 * explained)
     return solution.T.reshape(targets.shape[1], -1, kernel, kernel)

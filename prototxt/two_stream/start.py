@@ -40,7 +40,7 @@ def narrowed_hed(file: Path, build: Build, source: str, split: str = "", crops: 
     augmenter = Augmenter(pb.AugmentParameter(crop_size=_CROP))
     pictures = (read_image(scenes[index].image) for index in np.resize(rng.permutation(len(scenes)), crops))
     cut = np.stack([augmenter.draw(rng, picture.shape).picture(picture) for picture in pictures])
-    batch = torch.tensor(cut[..., ::-1] - np.float32(HED_MEAN)).permute(0, 3, 1, 2)
+    batch = torch.tensor(cut[..., ::-1] - np.array(HED_MEAN, np.float32)).permute(0, 3, 1, 2)
     narrow = fit_narrow_hed(hed, build.widths, batch, PICTURE_SCALE)
     for name in () if build.balanced else (f"score-dsn{stage}" for stage in range(1, 6)):
         filters, bias = narrow.blobs[name]

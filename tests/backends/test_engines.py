@@ -174,6 +174,28 @@ def test_deviation():
     assert not Deviation.between([truth * np.nan], [truth]).tolerable
 
 
+@needs_kernels
+def test_fast_serves_a_detector_whose_near_ties_swap_its_rows(tmp_path):
+    def head(name, outputs):
+        order = layer("Permute", f"{name}_last", name, settings="permute_param { order: [0, 2, 3, 1] }")
+        return conv(name, "b", outputs, 1) + order + layer("Flatten", f"{name}_flat", f"{name}_last")
+
+    rules = "detection_output_param { num_classes: 2 keep_top_k: 900 nms_param { top_k: 900 } }"
+    text = (
+        PICTURE + conv("a", "data", 64, more="stride: 2") + relu("a") + conv("b", "a", 64, 1)
+        + head("offsets", 4) + head("scores", 2)
+        + layer("PriorBox", "priors", "b", "data", settings="prior_box_param { min_size: 2 }")
+        + layer("DetectionOutput", "rows", "offsets_flat", "scores_flat", "priors", settings=rules)
+    )  # fmt: skip
+    net, source = seeded(tmp_path, text)
+    engine, blobs = (
+        open_engine(source, None, "cpu", "fast", calibration(source), "native"),
+        {"data": noise(1, 3, 40, 56)},
+    )
+    assert engine.numbers == "int16"
+    np.testing.assert_allclose(engine(blobs)["rows"][0, 0, 0], layer_by_layer(net, blobs)["rows"][0, 0, 0], atol=0.01)
+
+
 def test_fast_samples_have_a_size_that_the_network_takes(tmp_path):
     source = seeded(tmp_path, CLASSIFIER)[1]
     engine = open_engine(source, None, "cpu", "fast", calibration(source), "torch")

@@ -44,7 +44,7 @@ def test_a_new_environment_gets_opencv(extra):
     assert "opencv-python-headless" in [each.name for each in required(extra)]
 
 
-def test_every_requirement_has_a_lower_bound_for_ci_to_test():
+def test_every_requirement_has_a_lower_bound_and_no_upper_one():
     assert [each.name for each in required() if [spec.operator for spec in each.specifier] != [">="]] == []
 
 

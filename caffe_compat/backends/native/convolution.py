@@ -23,6 +23,7 @@ Planner = Callable[..., None]
 _WIDEST_DEPTHWISE = 15
 # Narrower groups are joined, with zeros between their filters, so that they fill a vector.
 _FEWEST_OUTPUTS = 16
+_MOST_PLANES_TO_INTERLEAVE = 6
 
 
 def convolution(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Planner:
@@ -33,15 +34,20 @@ def convolution(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Plan
         return _by_groups(conv, ending, target, pairs)
     if conv.window == POINT and conv.outputs == 1:
         return Projection(conv, ending, target)
-    direct = (DirectInPairs if pairs and suits_pairs(conv) else DirectConvolution)(conv, ending, target)
-    if (form := best_form(conv)) is None:
+    plain = DirectConvolution(conv, ending, target)
+    direct = DirectInPairs(conv, ending, target) if pairs and suits_pairs(conv) else plain
+    form = best_form(conv)
+    if form is None and (direct is plain or conv.window == POINT):
         return direct
-    kernels = (direct, WinogradConvolution(conv, form, ending, target, pairs))
+    kernels = [direct, WinogradConvolution(conv, form, ending, target, pairs)] if form else [direct]
 
-    def cheaper(plan: Plan, result: Floats, *inputs: Floats) -> None:
-        min(kernels, key=lambda each: each.cost(*result.shape[:2]))(plan, result, *inputs)
+    def cheapest(plan: Plan, result: Floats, x: Floats, *addend: Floats) -> None:
+        kernel = min(kernels, key=lambda each: each.cost(*result.shape[:2]))
+        # Only the plain kernel reads planes as they lie, and many of them are slow to interleave.
+        in_planes = x.strides[2] > 4 and x.shape[2] > _MOST_PLANES_TO_INTERLEAVE
+        (plain if in_planes and kernel is direct else kernel)(plan, result, x, *addend)
 
-    return cheaper
+    return cheapest
 
 
 def _by_groups(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Planner:

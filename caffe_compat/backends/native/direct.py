@@ -110,6 +110,7 @@ def _convolve(code: Code, job: _Job, block: Block, ending: Ending, single_words:
                 offset = code.read_integer(job.starts, run.index)
                 if single_words:
                     ahead, place, *sums = run.values
+                    code.prefetch(corners[0] + (offset + 4 * LINE))  # planes are too many streams for the processor
                     sums = accumulate(code, block, sums, [corner + offset for corner in corners], place)
                     run.values = [ahead, place + block.width, *sums]
                 else:

@@ -18,7 +18,7 @@ from caffe_compat.graph.ops import Conv
 
 _MOST_PIXELS, _WORDS_IN_TASK = 96, 128 << 10
 # A narrower layer gains less than converting its input costs, and a deeper one would not fit in scratch memory.
-_LEAST_DEPTH, _FEWEST_OUTPUTS, _MOST_DEPTH = 32, 64, 1 << 15
+_LEAST_DEPTH, _FEWEST_OUTPUTS, _MOST_DEPTH = 32, 32, 1 << 15
 # Beyond this depth the inputs give up precision, which leaves the weights more of an int32 sum.
 _DEPTH_AT_FULL_RANGE = 256
 
@@ -138,10 +138,10 @@ def _convolve(code: Code, job: _Job, block: Block, ending: Ending) -> None:
                 word.values = [ahead + pace, *sums]
             group.values = word.values[:1]
             places = [(first + group.index * block.rows + row).at_most(pixels - 1) for row in range(block.rows)]
-            for vector in range(block.vectors):
-                output = channel + vector * code.lanes
+            for lane in range(block.vectors):
+                output = channel + lane * code.lanes
                 scale, shift = code.load(job.scales + output) * code.load(slot), code.load(job.bias + output)
-                for pixel, total in zip(places, word.values[1 + vector :: block.vectors], strict=True):
+                for pixel, total in zip(places, word.values[1 + lane :: block.vectors], strict=True):
                     target, addend = (each.numbered(pixel) + output for each in (job.result, job.addend))
                     y = code.from_int32(total) * scale + shift
                     ending.store(code, y, target, addend, block.mask(outputs - output))

@@ -9,7 +9,7 @@ from caffe_compat.backends.native.fusing import Elementwise
 from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.plan import Plan, copy_picture, place_of
 from caffe_compat.backends.native.products import activated
-from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Value
+from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Pixels, Value
 from caffe_compat.graph import ops
 
 _COPY = Elementwise(None, None)
@@ -142,7 +142,8 @@ def local_response_norm(op: ops.LRN, plan: Plan, result: Floats, x: Floats) -> N
 
 def _normalise(code: Code, job: _NormJob, op: ops.LRN, ragged: bool) -> None:
     """Squares go to scratch memory a pixel ahead of their use, as a load across two fresh stores would stall."""
-    channels, columns, margin = job.source.channels, job.source.columns, op.size + -op.size % LINE
+    picture: Pixels = job.source
+    channels, columns, margin = picture.channels, picture.columns, op.size + -op.size % LINE
 
     def squares(column: Value) -> Value:
         return code.scratch + ((channels + 2 * (margin + LINE)) * (column % 2) + margin)

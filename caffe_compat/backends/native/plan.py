@@ -44,7 +44,7 @@ class Plan:
 
     def _arguments(self, job: Any) -> list[int]:
         arguments: list[int] = []
-        for kind, each in zip(field_kinds(type(job)), job, strict=True):
+        for kind, each in zip(field_kinds(job.__class__), job, strict=True):
             if not isinstance(each, np.ndarray):
                 arguments.append(each)
                 continue
@@ -96,4 +96,4 @@ def run_plans(plans: Sequence[Plan], pool: ThreadPool) -> None:
             pool.run(launches)
         else:
             for step in steps:
-                step()  # type: ignore[operator]
+                step()

@@ -79,7 +79,7 @@ def resize(op: Resize, plan: Plan, result: Floats, x: Floats, *like: Floats) -> 
 
 
 def _is_ragged(plan: Plan, x: Floats) -> bool:
-    return x.shape[2] % plan.target.lanes != 0
+    return bool(x.shape[2] % plan.target.lanes)
 
 
 def _pool(code: Code, job: _PoolJob, kind: str, vectors: int, ragged: bool) -> None:

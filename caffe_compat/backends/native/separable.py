@@ -65,7 +65,7 @@ class SeparableConvolution:
                 x = made
             return self._kernels[-1](plan, result, x, *addend)
 
-        inner, outer = (_one_row_repeated(*shape[2:], channels) for shape in (wide, narrowed))
+        inner, outer = (_one_row_repeated(shape[2], shape[3], channels) for shape in (wide, narrowed))
         before = kernels.pop(0).prepared(plan, inner[:1], x) if op.before else None
         middle = kernels[0].prepared(
             plan, outer if op.after else result, inner if op.before else x, *addend * (not op.after)

@@ -71,7 +71,7 @@ class WinogradConvolution:
             self._conv.outputs + -self._conv.outputs % self._block.width,
         )
         products = self._block.cost(tiles, self._depth * outputs / (1 + self._pairs))
-        return PLANES * (products + tiles * _TRANSFORM_COST * (self._depth + outputs))
+        return float(PLANES * (products + tiles * _TRANSFORM_COST * (self._depth + outputs)))
 
     def _tiles(self, length: int) -> int:
         dilation = self._conv.window.dilation[0]

@@ -34,7 +34,7 @@ def encoded(rng: np.random.Generator, frames: list[Array]) -> list[Array]:
     settings = f"qp={rng.integers(20, 40)}:bframes=0:ref=1:scenecut=0:keyint={key_frames}"
     encoder.options = {"preset": "superfast", "x264-params": settings}
     even = [cv2.copyMakeBorder(frame, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE) for frame in frames]
-    shown = [av.VideoFrame.from_ndarray(frame, format="rgb24") for frame in (even[-1], *even[:2])]
+    shown = [av.VideoFrame.from_ndarray(np.asarray(frame, np.uint8), format="rgb24") for frame in (even[-1], *even[:2])]
     packets = [packet for frame in (*shown, None) for packet in encoder.encode(frame)]
     before, *pair = (
         np.ascontiguousarray(frame.to_ndarray(format="rgb24")[:height, :width])

@@ -29,4 +29,4 @@ def figure(scene: Scene, flow: Flow, spatial: Detector, dynamic: Detector, fusio
 
 
 def _drawn(boundaries: Map) -> Picture:
-    return np.dstack([255 - to_bytes(boundaries / max(boundaries.max(), 1e-6))] * 3)
+    return np.dstack([255 - to_bytes(boundaries / max(float(boundaries.max()), 1e-6))] * 3)
