@@ -34,6 +34,8 @@ class Network:
     model: str
     small: Case
     large: Case
+    # The class that takes it from one picture to its result, if there is one.
+    interface: str | None
 
     def source(self, folder: Path) -> ModelSource:
         is_public = ".prototxt" in self.model
@@ -66,9 +68,9 @@ def _seeded(source: ModelSource, case: Case) -> Weights:
     return weights_of(net)
 
 
-def _network(model, small, large, *outputs, features=None) -> Network:
+def _network(model, small, large, *outputs, features=None, interface="Predictor") -> Network:
     """A classifier takes one size only, so at the large one it stops at its last `features`."""
-    return Network(model, Case(small, outputs), Case(large, (features,) if features else outputs))
+    return Network(model, Case(small, outputs), Case(large, (features,) if features else outputs), interface)
 
 
 _IMAGENET, _LARGER = (224, 224), (384, 512)
@@ -93,15 +95,17 @@ NETWORKS = {
     "RFB-320": _network(
         "Linzaer+Ultra-Light-Fast-Generic-Face-Detector-1MB/caffe/model/RFB-320/RFB-320.prototxt",
         *((240, 320), (480, 640), "scores", "boxes"),
+        interface=None,
     ),
-    "SegNet-Basic": _network("segnet/basic", (96, 128), (176, 240), "prob"),
+    "SegNet-Basic": _network("segnet/basic", (96, 128), (176, 240), "prob", interface=None),
     "FlowNet2-S": _network(
         "cdancette+flownet-tools/models/FlowNet2-S/FlowNet2-S_deploy.prototxt.template",
         *((128, 192), (256, 384), "predict_flow_final"),
+        interface=None,
     ),
-    "HED": _network("hed", (64, 64), (161, 241), "sigmoid-fuse"),
-    "edges": _network("edges", (96, 128), (481, 641), "edges"),
-    "motion": _network("motion", (128, 192), (360, 480), "boundaries"),
+    "HED": _network("hed", (64, 64), (161, 241), "sigmoid-fuse", interface="Detector"),
+    "edges": _network("edges", (96, 128), (481, 641), "edges", interface="Detector"),
+    "motion": _network("motion", (128, 192), (360, 480), "boundaries", interface=None),
 }
 
 
