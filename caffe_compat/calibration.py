@@ -60,7 +60,7 @@ class Deviation:
     relative: float
 
     @classmethod
-    def between(cls, found: Iterable[NDArray[Any]], expected: Iterable[NDArray[Any]]) -> "Deviation":
+    def between(cls, found: Iterable[NDArray[Any]], expected: Iterable[NDArray[Any]]) -> Deviation:
         """The worst over the outputs, on each measure."""
         measures = []
         for ours, theirs in zip(found, expected, strict=True):

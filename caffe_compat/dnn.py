@@ -39,7 +39,7 @@ def readNetFromCaffe(
     bufferModel: FileOrBuffer | None = None,
     device: str | None = None,
     dialect: str | None = None,
-) -> "Net":
+) -> Net:
     """A network from two paths, or from the files' contents. The files are not needed afterwards.
 
     Args:
@@ -65,7 +65,7 @@ def readNetFromCaffe(
     return Net(EditableNet(_as_opencv_reads(definition), weights, digest, device), parsed)
 
 
-def readNet(*arguments: Any, device: str | None = None, dialect: str | None = None, **named: Any) -> "Net":
+def readNet(*arguments: Any, device: str | None = None, dialect: str | None = None, **named: Any) -> Net:
     """As `cv2.dnn.readNet(model, config, framework)` or `(framework, bufferModel, bufferConfig)`, for Caffe only."""
     if (files := caffe_files(*arguments, **named)) is None:
         raise CaffeCompatError("readNet reads a .prototxt and a .caffemodel, or other names with the framework 'caffe'")
@@ -101,7 +101,7 @@ class Layer:
 
     name: str
     type: str
-    _net: "Net"
+    _net: Net
     _spec: Message
     # Its weights' key.
     _key: str

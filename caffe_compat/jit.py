@@ -1,14 +1,12 @@
 """Compiling pixel loops with numba."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile on first use. The result lets other threads run, and is kept on disk if there is somewhere to write."""
     kernel = numba.njit(nogil=True, error_model="numpy")(function)
     try:
@@ -19,6 +17,6 @@ def compiled(function: Function) -> Function:
     return cast(Function, kernel)
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A step of a compiled function, pasted into it so that the call costs nothing."""
     return cast(Function, numba.njit(inline="always", error_model="numpy")(function))

@@ -79,7 +79,7 @@ class ModelSource:
         plugins: Iterable[PathLike] | None = None,
         partial: bool = False,
         random_weights: bool = False,
-    ) -> "ModelSource":
+    ) -> ModelSource:
         """`model` is a prototxt, an ONNX file or a built-in name. `weights` is a file, or a built-in name too.
 
         The other arguments are those of `load`. With `random_weights`, the network gets seeded ones.
@@ -110,7 +110,7 @@ class ModelSource:
         )
 
     @classmethod
-    def of(cls, model: "PathLike | ModelSource", weights: PathLike | None, dialect: str | None) -> "ModelSource":
+    def of(cls, model: PathLike | ModelSource, weights: PathLike | None, dialect: str | None) -> ModelSource:
         """As `find`, for callers that also take a source as it is."""
         if not isinstance(model, ModelSource):
             return cls.find(model, weights, dialect)
@@ -128,7 +128,7 @@ class ModelSource:
     def is_onnx(self) -> bool:
         return self.path.suffix.lower() == ".onnx"
 
-    def absolute(self) -> "ModelSource":
+    def absolute(self) -> ModelSource:
         """The same files from any working folder."""
         weights, plugins = self.weights and self.weights.absolute(), tuple(path.absolute() for path in self.plugins)
         return replace(self, path=self.path.absolute(), weights=weights, plugins=plugins)

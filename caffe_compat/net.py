@@ -45,7 +45,7 @@ _WORTH_LAYING_OUT = 100_000
 class GuessedShapeError(CaffeCompatError):
     """A layer cannot be built from the shapes that stand in for data. `guesses` has all such steps so far."""
 
-    guesses: Sequence["Step"] = ()
+    guesses: Sequence[Step] = ()
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import cv2
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _after_fork: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
 _opencv_threads: list[int] = []
@@ -24,7 +21,7 @@ def core_count() -> int:
     return max(cv2.getNumberOfCPUs(), 1)
 
 
-def in_threads(
+def in_threads[Item, Result](
     work: Callable[[Item], Result],
     items: Iterable[Item],
     workers: int | None = None,
@@ -51,12 +48,12 @@ def in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def after_fork(owner: Item, action: Callable[[Item], object]) -> None:
+def after_fork[Item](owner: Item, action: Callable[[Item], object]) -> None:
     """Have every forked child call `action(owner)`, for as long as `owner` lives."""
     _after_fork[owner] = action
 
 
-def keep_after_fork(owner: Item) -> Item:
+def keep_after_fork[Item](owner: Item) -> Item:
     """A forked child never frees `owner`, whose destructor would wait for threads that only the parent has."""
     after_fork(owner, lambda kept: ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept)))
     return owner

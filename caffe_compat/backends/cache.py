@@ -29,7 +29,7 @@ KIND = "graphs"
 class NetBuilder:
     """Makes a network that is not what its files hold. `key` must change whenever that network would."""
 
-    build: "Callable[[], Net]"
+    build: Callable[[], Net]
     key: str
 
 

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from caffe_compat.errors import CaffeCompatError
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
-Recording = TypeVar("Recording")
-Result = TypeVar("Result")
 
 # Recording costs as much as many runs, so the same shapes must come this often first.
 EAGER_RUNS = 2
@@ -29,7 +27,7 @@ def shapes_of(*batches: Mapping[str, Tensor]) -> Hashable:
     return tuple((name, blob.shape, blob.dtype) for batch in batches for name, blob in batch.items())
 
 
-class Replayer(Generic[Recording]):
+class Replayer[Recording]:
     """Counts input shapes and keeps their recordings. Not thread-safe.
 
     Recordings share their working memory, which is safe as they run one at a time and their outputs are copied at once.
@@ -60,14 +58,14 @@ class Replayer(Generic[Recording]):
         except (RuntimeError, CaffeCompatError) as error:
             self.give_up(str(error.__context__ or error).partition("\n")[0])
 
-    def capture(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    def capture[Result](self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         """A graph of the kernels that `work` launches, and the tensors that a replay fills. Nothing is computed."""
         graph, outer = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         try:
             # Other threads go on meanwhile: the data loader's pins memory.
             with torch.cuda.graph(graph, self._pool, self.stream, capture_error_mode="thread_local"):
                 result = work()
-        except (RuntimeError, CaffeCompatError):
+        except RuntimeError, CaffeCompatError:
             # A broken capture leaves torch on our stream, and its random generator in capture mode until one succeeds.
             torch.cuda.set_stream(outer)
             with torch.cuda.graph(torch.cuda.CUDAGraph(), None, self.stream, capture_error_mode="thread_local"):

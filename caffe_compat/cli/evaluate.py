@@ -41,7 +41,7 @@ class ScoreOptions:
     band: Annotated[int, typer.Option(help="Labels: the band's pixels on each side of a true boundary.")] = 5
     ignore: Annotated[list[int] | None, typer.Option(help="A void label of the truth; may be repeated.")] = None
 
-    def settings(self) -> "Settings":
+    def settings(self) -> Settings:
         from caffe_compat.evaluation import Protocol, Settings
 
         protocol = Protocol(self.nms, self.thin, self.thresholds, self.max_dist, self.thin_truth)
@@ -68,9 +68,7 @@ class RunOptions:
     network: frames.NetworkOptions
     loading: options.ModelOptions
 
-    def score(
-        self, runs: Iterable[tuple[str, Path | None]], places: list[Path], settings: "Settings"
-    ) -> list["Scores"]:
+    def score(self, runs: Iterable[tuple[str, Path | None]], places: list[Path], settings: Settings) -> list[Scores]:
         """`runs` are models with their weights."""
         from caffe_compat.inference import scoring
 

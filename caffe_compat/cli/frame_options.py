@@ -50,7 +50,7 @@ class JobOptions:
     side_by_side: Annotated[bool, typer.Option("--side-by-side", help="Show each result beside its frame.")] = False
     mute: Annotated[bool, typer.Option("--mute", help="Leave out a video's sound.")] = False
 
-    def job(self, suffixes: Sequence[str], format: str | None) -> "Job":
+    def job(self, suffixes: Sequence[str], format: str | None) -> Job:
         from caffe_compat.inference.jobs import Job
         from caffe_compat.media.video import Span
 
@@ -76,7 +76,7 @@ class ColourOptions:
         str | None, typer.Option(help="bgr, rgb or grey. --mean and --input-scale follow this order.")
     ] = None
 
-    def preprocessing(self, size: str | None = None) -> "Preprocessing":
+    def preprocessing(self, size: str | None = None) -> Preprocessing:
         from caffe_compat.inference.preprocessing import Preprocessing
 
         sides = re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", size or "")
@@ -156,5 +156,5 @@ def numbers(option: str, text: str | None) -> tuple[float, ...] | None:
     try:
         parts = [part.partition("/") for part in re.split(r"[\s,]+", text.strip(" ,[]()"))]
         return tuple(float(above) / float(below if bar else 1) for above, bar, below in parts)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise CaffeCompatError(f"{option} takes numbers parted by commas, not {text!r}") from None

@@ -59,7 +59,7 @@ class NetOptions:
     )
     plugins: Plugins = None
 
-    def source(self, model: str, weights: Path | None) -> "ModelSource":
+    def source(self, model: str, weights: Path | None) -> ModelSource:
         from caffe_compat.models import ModelSource
 
         return ModelSource.find(model, weights, **vars(self))

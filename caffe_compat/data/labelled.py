@@ -133,7 +133,7 @@ def _pair(images: dict[Key, Path], pictures: Path, labels: Path) -> tuple[Labell
     return finder.found, finder.strays, bool(coco) and len(documents) == 1
 
 
-def _pair_drawn(finder: "_PictureFinder", pictures: Path, labels: Path) -> None:
+def _pair_drawn(finder: _PictureFinder, pictures: Path, labels: Path) -> None:
     if labels.samefile(pictures):
         raise CaffeCompatError(f"{labels}: holds no LabelMe or COCO file; lines and masks need a folder of their own")
     files = _files_below(labels, PREDICTION_SUFFIXES, apart_from=pictures)

@@ -185,7 +185,7 @@ class Feed:
             prepared[top] = (prepared[top] - mean).mul_(scale)
         return prepared
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> Feed:
         return self
 
     def __next__(self) -> Batch:

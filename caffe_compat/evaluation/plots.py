@@ -43,7 +43,7 @@ def plot(path: Path, results: Mapping[str, Scores], others: Mapping[str, Curve] 
         figure.savefig(draft, metadata=_METADATA[path.suffix.lower()])
 
 
-def _draw_curves(figure: "Figure", curves: Mapping[str, Curve]) -> None:
+def _draw_curves(figure: Figure, curves: Mapping[str, Curve]) -> None:
     axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1), xlabel="Recall", ylabel="Precision", aspect="equal")
     for f in np.arange(1, 10) / 10:
         lowest = f / (2 - f)
@@ -58,7 +58,7 @@ def _draw_curves(figure: "Figure", curves: Mapping[str, Curve]) -> None:
     axes.legend(loc="lower left")
 
 
-def _draw_confusions(figure: "Figure", results: Mapping[str, LabelScores]) -> None:
+def _draw_confusions(figure: Figure, results: Mapping[str, LabelScores]) -> None:
     for place, (name, scores) in enumerate(results.items(), 1):
         title = f"{_printable(name)}: % of each true class, mean IoU {scores.whole.mean_iou:.3f}"
         axes = figure.add_subplot(1, len(results), place, title=title, xlabel="Predicted", ylabel="True")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ from caffe_compat.evaluation.truth import TruthLike
 from caffe_compat.threads import in_threads
 
 Floats = NDArray[np.float64]
-Prediction = TypeVar("Prediction")
-GroundTruth = TypeVar("GroundTruth")
 
 
 def f_measure(recall: Any, precision: Any) -> Any:
@@ -37,7 +35,7 @@ class Curve(NamedTuple):
     precision: Floats
 
     @classmethod
-    def from_table(cls, thresholds: Floats, table: NDArray[np.int64]) -> "Curve":
+    def from_table(cls, thresholds: Floats, table: NDArray[np.int64]) -> Curve:
         return cls(thresholds, *_rates(table))
 
     def best(self) -> Point:
@@ -157,7 +155,7 @@ def score_boundaries(maps: Iterable[NDArray[Any]], truths: Iterable[TruthLike], 
     return BoundaryScores(list(counts), settings)
 
 
-def zip_with_truth(
+def zip_with_truth[Prediction, GroundTruth](
     predictions: Iterable[Prediction], truths: Iterable[GroundTruth]
 ) -> Iterable[tuple[Prediction, GroundTruth]]:
     for number, (prediction, truth) in enumerate(zip_longest(predictions, truths), 1):

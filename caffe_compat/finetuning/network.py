@@ -43,7 +43,7 @@ class MapNetwork:
         sigmoid: bool,
         preprocessing: Preprocessing,
         resolution: int | None,
-    ) -> "MapNetwork":
+    ) -> MapNetwork:
         net, origin = build_net(source)[0], source.name
         signature = open_engine(source, [blob] if blob else None, "cpu", backend="torch").signature
         info = resolve_info(signature, str(source.path), preprocessing, resolution)

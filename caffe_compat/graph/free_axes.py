@@ -29,7 +29,7 @@ class FreeAxes:
     def by_input(self) -> dict[str, tuple[int, ...]]:
         return {name: self.varying(name) for name in self.graph.inputs}
 
-    def of(self, graph: Graph) -> "FreeAxes":
+    def of(self, graph: Graph) -> FreeAxes:
         """The same for an optimised form of the graph, whose values have other names."""
 
         def fitted(shapes: Shapes) -> Shapes:

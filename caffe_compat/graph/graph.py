@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph.ops import Op, Opaque
 from caffe_compat.schema.shapes import Shape
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +47,7 @@ class Graph:
     def is_discontinuous(self) -> bool:
         return any(node.op.discontinuous for node in self.nodes)
 
-    def with_arrays(self, convert: Callable[[Any], Any]) -> "Graph":
+    def with_arrays(self, convert: Callable[[Any], Any]) -> Graph:
         """With each array of weights converted."""
         return replace(self, nodes=tuple(replace(node, op=node.op.with_arrays(convert)) for node in self.nodes))
 
@@ -64,7 +62,7 @@ class Graph:
             uses.subtract(node.inputs)
             yield node, [name for name in {*node.inputs, *node.outputs} if not uses[name]]
 
-    def pruned(self) -> "Graph":
+    def pruned(self) -> Graph:
         """Without the nodes that no output depends on."""
         needed, kept = set(self.outputs.values()), []
         for node in reversed(self.nodes):
@@ -73,7 +71,7 @@ class Graph:
                 kept.append(node)
         return replace(self, nodes=tuple(reversed(kept)))
 
-    def rewritten(self, rule: Callable[[Node, "Editor"], str | None]) -> "Graph":
+    def rewritten(self, rule: Callable[[Node, Editor], str | None]) -> Graph:
         """Offer each node to `rule`, in order. It may add nodes and return a value to stand in for the node's output.
 
         Nodes that this leaves without a reader are dropped.
@@ -101,7 +99,7 @@ class Editor:
     def current(self, value: str) -> str:
         return self._stand_ins.get(value, value)
 
-    def offer(self, node: Node, rule: Callable[[Node, "Editor"], str | None]) -> None:
+    def offer(self, node: Node, rule: Callable[[Node, Editor], str | None]) -> None:
         self._offered = node = replace(node, inputs=tuple(map(self.current, node.inputs)))
         self._added.clear()
         stand_in = rule(node, self)
@@ -141,7 +139,7 @@ class Program:
         self._outputs = graph.outputs
         self._steps = [(function_for(node), node.inputs, node.outputs, spent) for node, spent in graph.lifetimes()]
 
-    def __call__(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+    def __call__[Value](self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         values: dict[str, Value] = dict(inputs)
         for function, reads, makes, spent in self._steps:
             made = function(*[values[name] for name in reads])

@@ -21,7 +21,7 @@ class Span:
     start: Fraction = Fraction(0)
     stop: Fraction = Fraction(0)
 
-    def through(self, reach: Reach) -> "Span":
+    def through(self, reach: Reach) -> Span:
         start = max((self.start - 1 - reach.first) // reach.step + 1, 0)
         return Span(self.scale / reach.step, Fraction(start), (self.stop - reach.last) / reach.step - reach.cut)
 
@@ -43,7 +43,7 @@ class Locality:
         return json.dumps(asdict(self), default=str)
 
     @classmethod
-    def from_json(cls, text: str) -> "Locality":
+    def from_json(cls, text: str) -> Locality:
         fields = json.loads(text)
         outputs = {
             name: tuple(Span(**{key: Fraction(value) for key, value in span.items()}) for span in spans)

@@ -17,7 +17,7 @@ class Call:
     """One use of an operation. Calls are numbered in the order in which they were made."""
 
     op: ops.Op
-    inputs: Sequence["Symbol"]
+    inputs: Sequence[Symbol]
     outputs: list[Shape]
     number: int = field(default_factory=itertools.count().__next__)
 
@@ -42,7 +42,7 @@ class Symbol:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def _combined(self, kind: Literal["add", "sub", "mul", "truediv"], other: Any) -> "Symbol":
+    def _combined(self, kind: Literal["add", "sub", "mul", "truediv"], other: Any) -> Symbol:
         if not isinstance(other, int | float):
             return record(ops.Arithmetic(kind), self, other)[0]
         scale = other if kind == "mul" else 1 / other if kind == "truediv" else 1
@@ -50,16 +50,16 @@ class Symbol:
         with np.errstate(over="ignore"):
             return record(ops.Affine(np.float32(scale), np.float32(shift)), self)[0]
 
-    def __add__(self, other: Any) -> "Symbol":
+    def __add__(self, other: Any) -> Symbol:
         return self._combined("add", other)
 
-    def __sub__(self, other: Any) -> "Symbol":
+    def __sub__(self, other: Any) -> Symbol:
         return self._combined("sub", other)
 
-    def __mul__(self, other: Any) -> "Symbol":
+    def __mul__(self, other: Any) -> Symbol:
         return self._combined("mul", other)
 
-    def __truediv__(self, other: Any) -> "Symbol":
+    def __truediv__(self, other: Any) -> Symbol:
         return self._combined("truediv", other)
 
     __radd__, __rmul__ = __add__, __mul__

@@ -6,7 +6,7 @@ from pathlib import Path
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import write_text
 from caffe_compat.inference.detector import Detector
-from caffe_compat.inference.frame_model import FrameModel, Result
+from caffe_compat.inference.frame_model import FrameModel
 from caffe_compat.inference.jobs import Job
 from caffe_compat.inference.records import Records
 from caffe_compat.inference.running import FrameTask, run
@@ -100,5 +100,7 @@ def flow(
     )
 
 
-def _task(model: FrameModel, compute: Callable[[Shot], Result], write: Callable[[Path, Result], None]) -> FrameTask:
+def _task[Result](
+    model: FrameModel, compute: Callable[[Shot], Result], write: Callable[[Path, Result], None]
+) -> FrameTask:
     return FrameTask(compute, write, model.reach, on_gpu=model.device != "cpu", also_reads=model.given_files)

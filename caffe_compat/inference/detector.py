@@ -102,11 +102,11 @@ class Detector(FrameModel):
         previous_frame: ImageLike | None = None,
         *,
         flow: Flow | PathLike | None = None,
-    ) -> "Drawing":
+    ) -> Drawing:
         """Like a call, but gives the lines, or in that style the scribble, as a `Drawing` with `paths` and `svg()`."""
         return self._drawing(*self._inputs_of_images(image, next_frame, previous_frame, flow))
 
-    def trace_shot(self, shot: Shot) -> "Drawing":
+    def trace_shot(self, shot: Shot) -> Drawing:
         """`trace` for a frame of a clip. Errors name the frame."""
         return self._on_shot(self._drawing, shot)
 
@@ -122,7 +122,7 @@ class Detector(FrameModel):
             boundaries = ((boundaries >= self.threshold) & (boundaries > 0)).astype(np.float32)
         return boundaries
 
-    def _drawing(self, pair: FramePair, maps: Maps) -> "Drawing":
+    def _drawing(self, pair: FramePair, maps: Maps) -> Drawing:
         from caffe_compat.inference.lines.tracing import trace_lines, trace_scribble  # numba is slow to import
 
         boundaries, _ = self._averaged(pair, maps)

@@ -82,7 +82,7 @@ class EditableNet:
                 digest.update(blob.tobytes())
         return digest.hexdigest()
 
-    def _build(self, outputs: Sequence[str], shapes: Mapping[str, Shape]) -> "Net":
+    def _build(self, outputs: Sequence[str], shapes: Mapping[str, Shape]) -> Net:
         """Only the layers that `outputs` depend on need weights."""
         from caffe_compat.converters.weights.adapting import weighted_steps
         from caffe_compat.converters.weights.fitting import Fit, apply_weights

@@ -4,7 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -25,8 +24,6 @@ from caffe_compat.media.frame_pair import FLOWS, FramePair
 from caffe_compat.media.images import ImageLike, as_picture
 from caffe_compat.media.inputs import role_of
 from caffe_compat.models import ModelSource, built_in_models
-
-Result = TypeVar("Result")
 
 MAX_GAP = 30
 
@@ -140,7 +137,7 @@ class FrameModel(ABC):
     @abstractmethod
     def _result(self, pair: FramePair, maps: Maps) -> Array: ...
 
-    def _on_shot(self, compute: Callable[[FramePair, Maps], Result], shot: Shot) -> Result:
+    def _on_shot[Result](self, compute: Callable[[FramePair, Maps], Result], shot: Shot) -> Result:
         shot.frame.image  # noqa: B018 (its own errors name it already)
         chooses = self.reach > 1 and not shot.keeps_neighbours
         before, after = partners(shot, self.gap) if chooses else (shot.previous, shot.next)

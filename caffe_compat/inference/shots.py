@@ -2,15 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from caffe_compat.backends.devices import thread_count
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.clips import Frame, InputClip
 from caffe_compat.media import Picture
 from caffe_compat.threads import in_threads
-
-Result = TypeVar("Result")
 
 # Frames in flight hold at most this many pixels between them, or are one frame. A GPU waits unless many are decoded.
 PIXELS_IN_FLIGHT, PIXELS_IN_FLIGHT_ON_GPU = 16_000_000, 80_000_000
@@ -68,7 +66,7 @@ def readable(frame: Frame | None) -> Picture | None:
         return None
 
 
-def overlapped(work: Callable[[Shot], Result], run: Iterable[Shot], on_gpu: bool = False) -> Iterator[Result]:
+def overlapped[Result](work: Callable[[Shot], Result], run: Iterable[Shot], on_gpu: bool = False) -> Iterator[Result]:
     """Results in order. While one thread has the network, the others decode, estimate flow and write."""
     workers = 32 if on_gpu else min(thread_count() + 1, 8)  # on a GPU, waiting threads make up the batches
     budget = PIXELS_IN_FLIGHT_ON_GPU if on_gpu else PIXELS_IN_FLIGHT

@@ -156,7 +156,7 @@ class Layer(nn.Module):
         """Whether running it on what its bottoms hold after a forward pass gives that pass's gradient."""
         return not in_place
 
-    def numpy_layer(self) -> "Python | None":
+    def numpy_layer(self) -> Python | None:
         """Itself, if a user's object computes its passes on NumPy arrays."""
         return None
 
@@ -179,11 +179,11 @@ class Layer(nn.Module):
         """Whether it reads samples by itself. For deployment its tops then become inputs."""
         return False
 
-    def absorbs(self, following: Sequence["Layer"]) -> int:
+    def absorbs(self, following: Sequence[Layer]) -> int:
         """How many of the layers that follow it in a chain `forward_with` can compute too."""
         return 0
 
-    def forward_with(self, following: Sequence["Layer"], x: Tensor) -> Tensor:
+    def forward_with(self, following: Sequence[Layer], x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def gain_and_shift(self) -> tuple[Tensor, Tensor] | None:

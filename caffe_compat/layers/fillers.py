@@ -77,7 +77,7 @@ def read_blob(path: str) -> Tensor:
         blob = pb.BlobProto.FromString(read_bytes(path, 1 << 26))
         shape = tuple(blob.shape.dim) or (blob.num, blob.channels, blob.height, blob.width)
         return torch.tensor(blob.data or blob.double_data).reshape(shape)
-    except (DecodeError, RuntimeError):
+    except DecodeError, RuntimeError:
         raise CaffeCompatError(f"{path}: not a binaryproto file, or a damaged one") from None
 
 

@@ -159,7 +159,7 @@ class StructuredForest(_OnPictures):
                     )
                 yield channels, label[..., 0]
 
-    def _forest(self) -> "Forest":
+    def _forest(self) -> Forest:
         from caffe_compat.forest.trees import Forest
 
         return Forest(*(self.blobs[index].detach().float().cpu().numpy() for index in range(2)))

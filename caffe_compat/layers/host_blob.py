@@ -61,7 +61,7 @@ class Memory:
 
 
 def _legacy_size(axis: int) -> property:
-    def size(blob: "Blob") -> int:
+    def size(blob: Blob) -> int:
         if len(blob.shape) > 4:
             raise CaffeCompatError(f"a blob of {show_shape(blob.shape)} has no num, channels, height and width")
         return (*blob.shape, 1, 1, 1, 1)[axis]

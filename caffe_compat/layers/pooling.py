@@ -98,7 +98,9 @@ class Pooling(Layer):
             return tuple(each[..., None, None].float() for each in x.flatten(2).max(2))
         if self.whole:
             return apply(ops.Pool("max" if kind == "max" else "mean", None), x)
-        inner = replace(window, after=tuple(map(min, window.after, (kernel - 1 for kernel in window.kernel))))
+        inner = replace(
+            window, after=tuple(map(min, window.after, (kernel - 1 for kernel in window.kernel), strict=True))
+        )
         tops = _pool_filled_windows(kind, inner, x)
         if inner == window:
             return tops

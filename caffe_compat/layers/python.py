@@ -89,7 +89,7 @@ class Python(Layer):
             weights.gradients = blob.gradients
             weights.data = blob.data  # ties the array to the parameter before that can move to a GPU
 
-    def numpy_layer(self) -> "Python":
+    def numpy_layer(self) -> Python:
         return self
 
     def makes_data(self) -> bool:

@@ -1,7 +1,6 @@
 """Layer classes by type name, so that adding a layer leaves the network builder untouched."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from torch import nn
 
@@ -11,13 +10,12 @@ from caffe_compat.layers.modules import as_layer
 from caffe_compat.schema.messages import Message, pb
 from caffe_compat.schema.spellings import BVLC_TYPES, USERS_TYPES
 
-ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
-LayerClass = TypeVar("LayerClass", bound=type[Layer])
-
 LAYER_TYPES: dict[str, type[Layer]] = {}
 
 
-def register_layer(*type_names: str, replace: bool = False) -> Callable[[ModuleClass], ModuleClass]:
+def register_layer[ModuleClass: type[nn.Module]](
+    *type_names: str, replace: bool = False
+) -> Callable[[ModuleClass], ModuleClass]:
     """A class decorator that makes a `Layer`, or any torch module, available to prototxts.
 
     Args:
@@ -46,7 +44,7 @@ def register_layer(*type_names: str, replace: bool = False) -> Callable[[ModuleC
     return register
 
 
-def built_in(*type_names: str) -> Callable[[LayerClass], LayerClass]:
+def built_in[LayerClass: type[Layer]](*type_names: str) -> Callable[[LayerClass], LayerClass]:
     """As `register_layer`, for this package's own layers."""
 
     def register(layer_class: LayerClass) -> LayerClass:

@@ -73,7 +73,7 @@ class Resample(Layer):
         if self.factor != 1:
             above, below = self.factor.as_integer_ratio()
             return tuple(length * above // below for length in reference[2:])
-        return self.fixed if all(self.fixed) else tuple(map(rounded_up, reference[2:], self.multiples))
+        return self.fixed if all(self.fixed) else tuple(map(rounded_up, reference[2:], self.multiples, strict=True))
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         require_pictures(*bottoms)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from caffe_compat.schema.geometry import Window
 
 # A Tensor, or a Symbol that stands for one.
 Value = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FUNCTIONS: dict[type[ops.Op], Callable[..., Any]] = {}
 
@@ -38,7 +37,7 @@ def run(op: ops.Op, *inputs: Tensor) -> Any:
     return function(op, *inputs) if function else op.compute(torch, *inputs)
 
 
-def _computes(kind: type[ops.Op]) -> Callable[[Function], Function]:
+def _computes[Function: Callable[..., Any]](kind: type[ops.Op]) -> Callable[[Function], Function]:
     def note(function: Function) -> Function:
         _FUNCTIONS[kind] = function
         return function

@@ -81,7 +81,7 @@ class WeightBlob(Blob):
         if sizes != self.shape:
             raise CaffeCompatError("the shape of weights is fixed once their layer is set up; edit the prototxt")
 
-    def share(self, other: "WeightBlob") -> None:
+    def share(self, other: WeightBlob) -> None:
         """Use the very weights of `other`."""
         if other.count != self.count:
             raise CaffeCompatError(f"cannot put {other} in place of {self}")

@@ -76,7 +76,7 @@ class FramePair:
                 self._flow(missing[0])
                 list(others)
 
-    def resized(self, height: int, width: int) -> "FramePair":
+    def resized(self, height: int, width: int) -> FramePair:
         if self.image.shape[:2] == (height, width):
             return self
         frames = {step: resize(frame, height, width) for step, frame in self._frames.items()}
@@ -84,7 +84,7 @@ class FramePair:
         pair._flows = {steps: resize_flow(field, height, width) for steps, field in self._flows.items()}
         return pair
 
-    def with_estimator(self, estimate: FlowEstimator) -> "FramePair":
+    def with_estimator(self, estimate: FlowEstimator) -> FramePair:
         """The same frames and the flow known so far, for a model that estimates the rest in its own way."""
         pair = FramePair(self.image, self._frames.get(1), self._frames.get(-1), estimate=estimate)
         pair._flows = dict(self._flows)

@@ -79,5 +79,5 @@ def _available(graph: Any) -> Generator[Any]:
     while True:
         try:
             yield graph.pull()
-        except (BlockingIOError, EOFError):
+        except BlockingIOError, EOFError:
             return

@@ -29,13 +29,13 @@ class CoordinateMap(NamedTuple):
     scale: Any = 1
     shift: Any = 0
 
-    def then(self, other: "CoordinateMap") -> "CoordinateMap":
+    def then(self, other: CoordinateMap) -> CoordinateMap:
         if None not in (self.axis, other.axis) and self.axis != other.axis:
             raise UnrelatedTopsError(f"the layers' spatial axes begin after both {self.axis} and {other.axis}")
         axis = other.axis if self.axis is None else self.axis
         return CoordinateMap(axis, other.scale * self.scale, other.scale * self.shift + other.shift)
 
-    def inverse(self) -> "CoordinateMap":
+    def inverse(self) -> CoordinateMap:
         return CoordinateMap(self.axis, 1 / self.scale, -self.shift / self.scale)
 
 

@@ -18,8 +18,8 @@ class Place:
 
     row: int
     breadth: float
-    above: list["Place"] = field(default_factory=list)
-    below: list["Place"] = field(default_factory=list)
+    above: list[Place] = field(default_factory=list)
+    below: list[Place] = field(default_factory=list)
     position: float = 0.0
 
 

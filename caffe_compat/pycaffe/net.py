@@ -87,7 +87,7 @@ class Net:
                 self._shortcut = Shortcut(self._passes, source, digests, self.outputs)
 
     @classmethod
-    def around(cls, passes: Passes) -> "Net":
+    def around(cls, passes: Passes) -> Net:
         """The face of a module that exists already."""
         net = cls.__new__(cls)
         net._attach(passes)
@@ -210,7 +210,7 @@ class Net:
 
     load_hdf5 = copy_from
 
-    def share_with(self, other: "Net") -> None:
+    def share_with(self, other: Net) -> None:
         """Use the very weights of `other`'s layers of the same names."""
         shared: dict[torch.Tensor, WeightBlob] = {}
         for name in self.params.keys() & other.params.keys():

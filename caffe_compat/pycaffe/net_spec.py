@@ -57,7 +57,7 @@ def layer_message(
 class Function:
     """One layer, not yet named."""
 
-    def __init__(self, type_name: str, inputs: tuple["Top", ...], params: dict[str, Any]) -> None:
+    def __init__(self, type_name: str, inputs: tuple[Top, ...], params: dict[str, Any]) -> None:
         for index, bottom in enumerate(inputs):
             if not isinstance(bottom, Top):
                 raise TypeError(f"{type_name} input {index} is not a Top (type is {type(bottom)})")

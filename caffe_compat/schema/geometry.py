@@ -51,14 +51,14 @@ class Window:
         axes = zip(positions, self.before, self.after, self.extent, self.stride, strict=True)
         return tuple((count - 1) * stride + extent - before - after for count, before, after, extent, stride in axes)
 
-    def rounding_up(self) -> "Window":
+    def rounding_up(self) -> Window:
         """With the far ends padded so that it has as many positions as Caffe's Pooling, at every size.
 
         Caffe rounds up. If it pads on any axis, it then drops a last window that starts beyond the map.
         """
         ends = [pad + stride - 1 for pad, stride in zip(self.before, self.stride, strict=True)]
         limits = [kernel - 1 for kernel in self.kernel] if any(self.before) else ends
-        return replace(self, after=tuple(map(min, ends, limits)))
+        return replace(self, after=tuple(map(min, ends, limits, strict=True)))
 
     def reach(self, axis: int) -> Reach:
         return Reach(self.stride[axis], -self.before[axis], self.extent[axis] - 1 - self.before[axis])

@@ -38,7 +38,7 @@ class Signature:
         return json.dumps(vars(self) | {"net": json_format.MessageToDict(self.net, preserving_proto_field_name=True)})
 
     @classmethod
-    def from_json(cls, text: str) -> "Signature":
+    def from_json(cls, text: str) -> Signature:
         fields = json.loads(text)
         inputs, outputs, free_axes = (
             {name: tuple(map(int, values)) for name, values in fields[key].items()}

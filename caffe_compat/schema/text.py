@@ -41,7 +41,7 @@ class _Field:
     body: int = 0
     end: int = 0
     value: str = ""
-    children: list["_Field"] = field(default_factory=list)
+    children: list[_Field] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Journal:
             try:
                 rows = ({name: float(cell) for name, cell in row.items() if cell} for row in _read_rows(path))
                 self.rows = {int(row.pop("iteration")): row for row in rows if row["iteration"] < iteration}
-            except (ValueError, KeyError, TypeError, csv.Error):
+            except ValueError, KeyError, TypeError, csv.Error:
                 logger.warning("%s is not a training log; starting a new one", path)
         self.save()  # a folder that cannot be written is better found now than at the first snapshot
         if self.solver.tensorboard:
@@ -126,7 +126,7 @@ def _listed(values: dict[str, float]) -> str:
     return ", ".join(f"{name} = {value:.6g}" for name, value in values.items())
 
 
-def _read_rows(path: Path) -> "csv.DictReader[str]":
+def _read_rows(path: Path) -> csv.DictReader[str]:
     return csv.DictReader(io.StringIO(read_text(path)))
 
 

@@ -3,16 +3,14 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 logger = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 
 SECONDS_BETWEEN_LINES = 10.0
 
 
-def with_progress(items: Iterable[Item], total: int, task: str) -> Iterator[Item]:
+def with_progress[Item](items: Iterable[Item], total: int, task: str) -> Iterator[Item]:
     """Yields `items`, and logs now and then how many are done. A short task logs nothing."""
     began = logged = time.monotonic()
     for done, item in enumerate(items):

@@ -124,6 +124,6 @@ def _read_hdf5(path: PathLike) -> State:
             iteration, step = (int(np.ravel(file[name])[0]) for name in ("iter", "current_step"))
             run = pb.RunState.FromString(file["run"][()].tobytes()) if "run" in file else None
             weights_file = os.fsdecode(bytes(file["learned_net"][()])) if "learned_net" in file else ""
-        except (KeyError, ValueError, TypeError, IndexError, AttributeError, DecodeError):
+        except KeyError, ValueError, TypeError, IndexError, AttributeError, DecodeError:
             raise CaffeCompatError(f"{path}: {_NOT_A_STATE}") from None
     return State(iteration, weights_file, history, step, run, average)

@@ -25,7 +25,7 @@ class Metadata:
         return {_PREFIX + key: text for key, text in fields.items()}
 
     @classmethod
-    def read(cls, entries: Mapping[str, str]) -> "Metadata | None":
+    def read(cls, entries: Mapping[str, str]) -> Metadata | None:
         """None for another tool's file."""
         if f"{_PREFIX}signature" not in entries:
             return None

@@ -27,7 +27,7 @@ class GraphPreprocessing:
     logits: str | None = None
 
     @classmethod
-    def plan(cls, info: Message, graph: Graph) -> "GraphPreprocessing":
+    def plan(cls, info: Message, graph: Graph) -> GraphPreprocessing:
         pictures = [each for each in info.input if each.name in graph.inputs and is_picture(each)]
         if not pictures:
             raise CaffeCompatError("no input is a picture, so there is no preprocessing to build in")

@@ -113,6 +113,6 @@ def _weights(path: PathLike, tensors: Mapping[str, Any], listing: Any) -> Weight
             listed = json.loads(listing)
             weights.types = {str(name): str(kind) for name, kind in listed["types"].items()}
             weights.blobs = {key: weights.blobs[key] for key in listed["order"] if key in weights.blobs} | weights.blobs
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except ValueError, KeyError, TypeError, AttributeError, RecursionError:
             raise CaffeCompatError("its list of layers is damaged") from None
     return weights

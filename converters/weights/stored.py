@@ -28,7 +28,7 @@ class Weights:
     # For an ImageNet trunk from PyTorch: its first convolution, which still expects PyTorch's normalised RGB.
     imagenet_layer: str = ""
 
-    def prefixed(self, prefix: str) -> "Weights":
+    def prefixed(self, prefix: str) -> Weights:
         """The same blobs, for layers whose names start with `prefix`."""
         blobs = {prefix + key: blobs for key, blobs in self.blobs.items()}
         types = {prefix + name: kind for name, kind in self.types.items()}

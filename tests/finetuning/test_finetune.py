@@ -71,7 +71,9 @@ def tune(**options):
 
 def same_weights(first, second):
     first, second = read_weights(first).blobs, read_weights(second).blobs
-    return first.keys() == second.keys() and all(all(map(np.array_equal, first[key], second[key])) for key in first)
+    return first.keys() == second.keys() and all(
+        all(map(np.array_equal, first[key], second[key], strict=True)) for key in first
+    )
 
 
 def outline_contrast(soft):

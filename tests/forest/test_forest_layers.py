@@ -59,7 +59,7 @@ def test_the_seed_decides_the_forest(build):
     forests = [build().layers[-1] for _ in range(3)]
     for forest, seed in zip(forests, (1, 1, 2), strict=True):
         forest.grow(map(scene, range(3)), seed)
-    assert all(map(torch.equal, forests[0].blobs, forests[1].blobs))
+    assert all(map(torch.equal, forests[0].blobs, forests[1].blobs, strict=True))
     assert not torch.equal(forests[0].blobs[0], forests[2].blobs[0])
 
 

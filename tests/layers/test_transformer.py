@@ -89,8 +89,10 @@ def test_window_attention(heads, window, fit, stride, tmp_path):
         y = np.zeros((len(x), *-(-size // stride), heads, 16))
         for n, row, column, head in np.ndindex(y.shape[:4]):
             corner = np.array([row, column]) * stride
-            query = projected[n, *map(slice, corner, corner + stride), 0, head].max((0, 1))
-            seen = projected[n, *map(slice, corner // sides * sides, (corner // sides + 1) * sides), :, head]
+            query = projected[n, *map(slice, corner, corner + stride, strict=True), 0, head].max((0, 1))
+            seen = projected[
+                n, *map(slice, corner // sides * sides, (corner // sides + 1) * sides, strict=True), :, head
+            ]
             keys, values = (seen[:, :, kind].reshape(-1, 16) for kind in (1, 2))
             y[n, row, column, head] = softmax(keys @ query / 4) @ values
         return y.reshape(*y.shape[:3], -1).transpose(0, 3, 1, 2)

@@ -82,13 +82,14 @@ def run(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_way_into_an_environment_keeps_its_opencv(run):
-    """This OpenCV needs NumPy 1 but does not say so, and pip would gladly upgrade NumPy for our other requirements."""
-    run(*UV_INSTALL, "opencv-contrib-python-headless==4.8.1.78", "numpy<2")
+    run(*UV_INSTALL, "opencv-contrib-python-headless==4.14.*")
     run("git", "clone", "--quiet", ROOT, "clone")
-    (line,) = re.findall(r"^pip install \. .*", (ROOT / "docs/installing.md").read_text(encoding="utf-8"), re.MULTILINE)
+    (line,) = re.findall(r"^pip install \.$", (ROOT / "docs/installing.md").read_text(encoding="utf-8"), re.MULTILINE)
     run("bash", "-c", f"cd clone && {line}")
     run(
-        "python", "-c", "import cv2; assert cv2.__version__ == '4.8.1'; cv2.dnn.readNetFromCaffe, cv2.ximgproc.thinning"
+        "python",
+        "-c",
+        "import cv2; assert cv2.__version__.startswith('4.14.'); cv2.dnn.readNetFromCaffe, cv2.ximgproc.thinning",
     )
     run("caffe-compat", "detect", "clone/caffe_compat/sample.jpg", "-o", "out")
 

@@ -157,7 +157,10 @@ def test_frozen_layers_keep_weights_and_statistics(project):
     start = read_weights(train(project("snapshot_prefix=start", middle=["norm"]))).blobs
     settings = project('weights: "start.caffemodel" freeze: ["fir*", "norm"] average_share: 0.5', middle=["norm"])
     result = read_weights(train(settings)).blobs
-    assert {key for key in start if all(map(np.array_equal, start[key], result[key]))} == {"first", "norm"}
+    assert {key for key in start if all(map(np.array_equal, start[key], result[key], strict=True))} == {
+        "first",
+        "norm",
+    }
 
 
 def test_weights_can_be_given_a_prefix(project):

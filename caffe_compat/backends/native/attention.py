@@ -148,7 +148,7 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
         fading = [code.exp(old - new) for old, new in zip(earlier, largest, strict=True)]
         for lane, factor in zip(vectors, fading, strict=True):
             code.store(factors + lane, factor)
-        with code.loop(count, list(map(Value.__mul__, totals, fading))) as key:
+        with code.loop(count, list(map(Value.__mul__, totals, fading, strict=True))) as key:
             for index, lane in enumerate(vectors):
                 place = scores + (key.index * width + lane)
                 code.store(place, power := code.exp(code.load(place) - largest[index]))

@@ -25,7 +25,7 @@ class Target:
     features: tuple[str, ...]
 
     @classmethod
-    def here(cls) -> "Target":
+    def here(cls) -> Target:
         return cls(binding.get_host_cpu_name(), tuple(sorted(processor_features())))
 
     @property

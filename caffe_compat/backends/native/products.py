@@ -25,7 +25,7 @@ class Block:
     ragged: bool
 
     @classmethod
-    def for_channels(cls, outputs: int, target: Target, inputs: int = 0) -> "Block":
+    def for_channels(cls, outputs: int, target: Target, inputs: int = 0) -> Block:
         needed, widest = -(-outputs // target.lanes), target.registers // 8
         vectors = next(count for count in range(widest, 0, -1) if needed % count == 0)
         return cls(

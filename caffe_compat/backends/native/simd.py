@@ -30,62 +30,62 @@ class Value:
     def _is_vector(self) -> bool:
         return isinstance(self.raw.type, ir.VectorType)
 
-    def _like(self, other: "Operand") -> Any:
+    def _like(self, other: Operand) -> Any:
         if isinstance(other, Value):
             return other.raw
         return self.raw.type([float(other)] * self.raw.type.count) if self._is_vector else INT(other)
 
-    def _apply(self, whole: str, real: str, other: "Operand") -> "Value":
+    def _apply(self, whole: str, real: str, other: Operand) -> Value:
         if self._is_vector:  # "contract" lets a product and a sum become one instruction
             return Value(self.builder, getattr(self.builder, real)(self.raw, self._like(other), flags=["contract"]))
         return Value(self.builder, getattr(self.builder, whole)(self.raw, self._like(other)))
 
-    def _compare(self, relation: str, other: "Operand") -> "Value":
+    def _compare(self, relation: str, other: Operand) -> Value:
         compare = self.builder.fcmp_ordered if self._is_vector else self.builder.icmp_signed
         return Value(self.builder, compare(relation, self.raw, self._like(other)))
 
-    def __add__(self, other: "Operand") -> "Value":
+    def __add__(self, other: Operand) -> Value:
         if self.raw.type == POINTER:
             return Value(self.builder, self.builder.gep(self.raw, [self._like(other)]))
         return self._apply("add", "fadd", other)
 
-    def __sub__(self, other: "Operand") -> "Value":
+    def __sub__(self, other: Operand) -> Value:
         return self._apply("sub", "fsub", other)
 
-    def __mul__(self, other: "Operand") -> "Value":
+    def __mul__(self, other: Operand) -> Value:
         return self._apply("mul", "fmul", other)
 
-    def __truediv__(self, other: "Operand") -> "Value":
+    def __truediv__(self, other: Operand) -> Value:
         return self._apply("udiv", "fdiv", other)
 
     __floordiv__ = __truediv__
 
-    def __mod__(self, other: "Operand") -> "Value":
+    def __mod__(self, other: Operand) -> Value:
         return self._apply("urem", "frem", other)
 
-    def __and__(self, other: "Value") -> "Value":
+    def __and__(self, other: Value) -> Value:
         return Value(self.builder, self.builder.and_(self.raw, other.raw))
 
-    def __lt__(self, other: "Operand") -> "Value":
+    def __lt__(self, other: Operand) -> Value:
         return self._compare("<", other)
 
-    def __gt__(self, other: "Operand") -> "Value":
+    def __gt__(self, other: Operand) -> Value:
         return self._compare(">", other)
 
-    def equals(self, other: "Operand") -> "Value":
+    def equals(self, other: Operand) -> Value:
         return self._compare("==", other)
 
-    def within(self, stop: "Value") -> "Value":
+    def within(self, stop: Value) -> Value:
         """Whether 0 <= self < stop."""
         return Value(self.builder, self.builder.icmp_unsigned("<", self.raw, stop.raw))
 
-    def choose(self, if_true: "Value", if_false: "Operand") -> "Value":
+    def choose(self, if_true: Value, if_false: Operand) -> Value:
         return Value(self.builder, self.builder.select(self.raw, if_true.raw, if_true._like(if_false)))
 
-    def at_most(self, limit: "Operand") -> "Value":
+    def at_most(self, limit: Operand) -> Value:
         return (self < limit).choose(self, limit)
 
-    def at_least(self, limit: "Operand") -> "Value":
+    def at_least(self, limit: Operand) -> Value:
         """A NaN stays a NaN."""
         return (self < limit).choose(Value(self.builder, self._like(limit)), self)
 

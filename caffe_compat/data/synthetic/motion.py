@@ -62,15 +62,15 @@ class Motion:
             source = bent - self._bend(source)
         return source
 
-    def after(self, matrix: Array) -> "Motion":
+    def after(self, matrix: Array) -> Motion:
         """This motion, for a part that also moves by `matrix` on its own."""
         return replace(self, matrix=self.matrix @ matrix)
 
-    def rigid_at(self, point: Array) -> "Motion":
+    def rigid_at(self, point: Array) -> Motion:
         """The motion of something that stands upright on this surface at `point`."""
         return Motion(self.matrix @ about(point, self._bend(point)))
 
-    def bent(self, rng: np.random.Generator, size: float, reach: float) -> "Motion":
+    def bent(self, rng: np.random.Generator, size: float, reach: float) -> Motion:
         """This motion with waves about as long as `size` that move points by up to about `reach`."""
         waves = []
         for _ in range(3):

@@ -110,7 +110,7 @@ def _write_in_worker(index: int) -> None:
 
 def write_scenes(
     synthesizer: Synthesizer, folder: Path, count: int, frame_suffix: str = ".png", jobs: int | None = None
-) -> Generator[None, None, None]:
+) -> Generator[None]:
     """Fill a new or empty folder, yielding after each scene. Its list names the scenes that were finished."""
     if not 1 <= count <= MAX_SCENES:
         raise CaffeCompatError(f"the number of scenes must be from 1 to {MAX_SCENES:,}, not {count:,}")

@@ -27,13 +27,13 @@ class Affine(Pointwise):
             require_channels(inputs[0], channels)
         return [inputs[0]]
 
-    def with_arrays(self, convert: Callable[[Array], Array]) -> "Affine":
+    def with_arrays(self, convert: Callable[[Array], Array]) -> Affine:
         if self.scale is None:
             return Affine(np.ones(self.shift.shape, np.float32), convert(self.shift))
         shift = np.zeros(self.scale.shape, np.float32) if self.shift is None else convert(self.shift)
         return Affine(convert(self.scale), shift)
 
-    def for_channels(self, count: int) -> "Affine":
+    def for_channels(self, count: int) -> Affine:
         return self.with_arrays(lambda values: np.full(count, values, np.float32))
 
     def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> OnnxValue:

@@ -22,7 +22,7 @@ class _Band:
     # The stride of the blob, in pixels of the padded Conv's output.
     step: int = 1
 
-    def after(self, window: Window) -> "_Band":
+    def after(self, window: Window) -> _Band:
         stride, extent = window.stride[0], max(window.extent)
         # At the far side, the last window may end up to a stride short of the pad's end.
         pads = [*window.before, *window.after, *(pad - stride + 1 for pad in window.after)]

@@ -17,7 +17,9 @@ def _rule(node: Node, editor: Editor) -> str | None:
         return None
     match node.op:
         case Trim(before, after):
-            merged = Trim(tuple(map(add, trim.before, before)), tuple(map(add, trim.after, after)))
+            merged = Trim(
+                tuple(map(add, trim.before, before, strict=True)), tuple(map(add, trim.after, after, strict=True))
+            )
             return editor.add(merged, *earlier.inputs)
         case Crop((top, left)):
             return editor.add(Crop((top + trim.before[0], left + trim.before[1])), *earlier.inputs, node.inputs[1])

@@ -31,6 +31,6 @@ class Run:
         return (self.stage,) if self.stage else ()
 
     @property
-    def earlier(self) -> "Run | None":
+    def earlier(self) -> Run | None:
         """The run whose filters for the extra channels this one starts from."""
         return replace(self, table=1) if self.table == 2 and self.stage else None

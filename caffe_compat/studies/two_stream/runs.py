@@ -15,7 +15,7 @@ class Data(NamedTuple):
     split: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> "Data":
+    def parse(cls, text: str) -> Data:
         """PATH, or PATH:SPLIT."""
         source, _, split = text.rpartition(":")
         return cls(source, split) if source and not Path(text).exists() else cls(text)

@@ -19,7 +19,7 @@ def test_all_together_without_touching_the_networks_weights(text):
     net = built(text)
     before = [blob.clone() for blob in net.parameters()]
     rewritten(net, optimised, sizes=[(40, 56), (33, 21), (1, 1)])
-    assert all(map(torch.equal, before, net.parameters()))
+    assert all(map(torch.equal, before, net.parameters(), strict=True))
 
 
 def test_a_deep_network_needs_no_recursion():
