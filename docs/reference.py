@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from annotationlib import Format
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib import import_module
@@ -123,7 +124,8 @@ def python() -> Iterator[str]:
 
 def arguments(function: Any) -> str:
     """Names and defaults. Annotations print differently from one version of NumPy or Python to the next."""
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+    parameters = [each for each in signature.parameters.values() if each.name != "self"]
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 

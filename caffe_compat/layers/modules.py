@@ -2,7 +2,9 @@
 
 import inspect
 import re
+from annotationlib import Format
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +15,9 @@ from caffe_compat.layers.base import Layer
 from caffe_compat.schema.shapes import Shape
 
 _SEQUENCE_HINT = re.compile(r"(<class ')?(\w+\.)*(list|tuple|sequence|iterable)\b", re.IGNORECASE)
+
+# A user's annotations may name what is imported only for type checkers.
+_signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 
 
 class ModuleLayer(Layer):
@@ -45,7 +50,7 @@ class ModuleLayer(Layer):
     def _arguments(self, bottoms: tuple[Shape, ...]) -> dict[str, Any]:
         given = self.settings()
         defined = self.module_class.__init__ is not nn.Module.__init__
-        taken = dict(inspect.signature(self.module_class).parameters) if defined else {}
+        taken = dict(_signature(self.module_class).parameters) if defined else {}
         open_ended = any(each.kind is each.VAR_KEYWORD for each in taken.values())
         for name, value in given.items():
             if name not in taken and not open_ended:
@@ -102,6 +107,6 @@ def _is_sequence(parameter: inspect.Parameter) -> bool:
 
 def _check_call(forward: Callable[..., Any], bottoms: int) -> None:
     try:
-        inspect.signature(forward).bind(*range(bottoms))
+        _signature(forward).bind(*range(bottoms))
     except TypeError as error:
         raise TypeError(f"forward cannot take {bottoms} bottom(s): {error}") from None

@@ -87,6 +87,21 @@ def test_stored_statistics_fold_into_a_convolution_with_the_same_gradients(biase
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+def test_a_users_annotations_need_not_be_defined(monkeypatch):
+    monkeypatch.setattr("caffe_compat.layers.registry.LAYER_TYPES", dict(LAYER_TYPES))
+
+    @caffe_compat.register_layer("Twice")
+    class Twice(torch.nn.Module):
+        def __init__(self, factor: Factor = 2):  # noqa: F821
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, x: Blob):  # noqa: F821
+            return x * self.factor
+
+    torch.testing.assert_close(build(layer("Twice"), x=(2, 3))(x=noise(2, 3))["y"], 2 * noise(2, 3))
+
+
 def test_a_network_can_be_pickled_for_another_process():
     net, x = build(NORMALISED, x=(2, 3)), noise(2, 3)
     torch.testing.assert_close(pickle.loads(pickle.dumps(net))(x=x), net(x=x))
