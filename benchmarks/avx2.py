@@ -1,4 +1,4 @@
-"""The same networks in exact precision, with our kernels, OpenCV and OpenVINO held to AVX2."""
+"""The same networks at batch 1 in exact precision, with our kernels, OpenCV and OpenVINO held to AVX2."""
 
 import os
 from unittest.mock import patch
@@ -16,7 +16,7 @@ def run(smoke: bool) -> None:
     here = Target.here()
     older = Target(here.processor, tuple(each for each in here.features if not each.startswith(("avx512", "avxv"))))
     with patch.dict(os.environ, _PEERS_SWITCHES), patch.object(Target, "here", return_value=older):
-        found = list(timings((OPENCV, FP32), ("exact",), smoke))
+        found = list(timings((OPENCV, FP32), ("exact",), (1,), smoke))
     rows = (
         [*each.label, each.best_peer, milliseconds(each.seconds["exact"]), f"{each.exact_ratio:.2f}x"] for each in found
     )

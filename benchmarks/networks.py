@@ -23,9 +23,8 @@ from caffe_compat.models import ModelSource
 
 RUNTIME, FP32, BF16 = "ONNX Runtime", "OpenVINO fp32", "OpenVINO bf16"
 LIBRARIES = {OPENCV: "opencv", RUNTIME: "onnxruntime", FP32: "openvino-fp32", BF16: "openvino"}
-BATCHES = (1, 16)
-# A runner's turn lasts about so many seconds, or is one call.
-_TURN = 0.08
+# A turn has as many calls as `exact` takes for so many seconds.
+_TURN = 0.05
 
 
 @dataclass
@@ -55,7 +54,7 @@ class Timing:
         return self.seconds[BF16] / self.seconds["fast"]
 
 
-def timings(peers: Sequence[str], precisions: Sequence[str], smoke: bool) -> Iterator[Timing]:
+def timings(peers: Sequence[str], precisions: Sequence[str], batches: Sequence[int], smoke: bool) -> Iterator[Timing]:
     interpreter("PEERS_PYTHON")
     for name in ["SqueezeNet 1.1"] if smoke else NETWORKS:
         with tempfile.TemporaryDirectory() as folder:
@@ -69,9 +68,9 @@ def timings(peers: Sequence[str], precisions: Sequence[str], smoke: bool) -> Ite
                 engines = {
                     each: open_engine(source, case.outputs, "cpu", each, calibration(source)) for each in precisions
                 }
-                for batch in BATCHES[: 1 if smoke else None]:
+                for batch in batches[: 1 if smoke else None]:
                     blobs = photo_blobs(source, engines["exact"].signature, case.size, batch)
-                    measured = _race(engines, models, blobs, rounds=1 if smoke else 3)
+                    measured = _race(engines, models, blobs, rounds=1 if smoke else 3 if batch == 1 else 2)
                     yield Timing(name, case.size, batch, batch * multiply_adds, *measured)
 
 
@@ -92,12 +91,13 @@ def _race(
         for name, model in models.items():
             runner: Peer = stack.enter_context(peer(LIBRARIES[name], blobs, *model))
             try:
-                once = runner()
+                runner.wait()
             except PeerFailed:
                 if name != OPENCV:  # which lacks some forks' layers
                     raise
             else:
                 runners[name], results[name] = runner, runner.result()
+        once = race({"": runners["exact"]}, rounds=1, warm_up=0, pause=0)[""]
         seconds = race(runners, rounds, warm_up=0, calls=math.ceil(_TURN / once), pause=0.05)
     truth = results[FP32].ravel()
     alike = {name: found.ravel() for name, found in results.items() if found.size == truth.size}
@@ -112,7 +112,7 @@ def run(smoke: bool) -> None:
     found, limit = [], multiply_adds_a_second()
 
     def rows() -> Iterator[list[object]]:
-        for each in timings(list(LIBRARIES), ("exact", "fast"), smoke):
+        for each in timings(list(LIBRARIES), ("exact", "fast"), (1, 16), smoke):
             found.append(each)
             times = (milliseconds(each.seconds[name]) if name in each.seconds else "" for name in runners)
             errors = (f"{each.errors[name]:.0e}" if name in each.errors else "" for name in ("exact", "fast", BF16))

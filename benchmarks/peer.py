@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -54,7 +55,8 @@ LIBRARIES["openvino-fp32"] = partial(openvino, INFERENCE_PRECISION_HINT="f32")
 
 def main(library, source, target, *model):
     forward = LIBRARIES[library](dict(np.load(source)), *model)
-    np.save(target, forward())
+    np.save(f"{target}.part.npy", forward())
+    Path(f"{target}.part.npy").rename(target)
     for _ in sys.stdin:
         start = time.perf_counter()
         forward()

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -65,6 +66,13 @@ class Peer:
         if not answer:
             raise PeerFailed(self._process.args)
         return Seconds(answer)
+
+    def wait(self) -> None:
+        """Until it has loaded and run the network once."""
+        while not self._output.exists():
+            if self._process.poll() is not None:
+                raise PeerFailed(self._process.args)
+            time.sleep(0.01)
 
     def result(self) -> np.ndarray:
         """What the network gave, once it has been called."""
