@@ -11,8 +11,12 @@ from scipy.io import loadmat, savemat
 
 from benchmarks.opencv import model_files
 from caffe_compat.converters.weights.fitting import weights_of
-from caffe_compat.converters.weights.formats import write_weights
+from caffe_compat.converters.weights.formats import read_weights, write_weights
+from caffe_compat.converters.weights.stored import Weights
+from caffe_compat.data.synthetic.scenes import Synthesizer
 from caffe_compat.loading import build_net
+from caffe_compat.media.flow_files import write_flow
+from caffe_compat.media.images import write_image
 from caffe_compat.models import PROTOTXT, ModelSource
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +26,7 @@ _ONE_PROCESS = {"--nproc-per-node gpu": "--nproc-per-node 1"}
 _TOY_FOREST = "--workers 0 --set max_iter=2 --set forest.structured_forest_param.patches=500"
 _ONE_STEP = "--set 'max_iter: 1 statistics_iter: 1 test_interval: 0 workers: 0 snapshot_after_train: false'"
 _SMALL_BATCH = "--set scenes.scene_data_param.batch_size=2"
+_TINY_SAMPLE = "--set train_scenes.scene_data_param.batch_size=1 --set train_scenes.augment_param.crop_size=32"
 # By page, each piece of text with what takes its place. A piece that is no longer on its page fails the test.
 SHORTER = {
     "README.md": {"-o mine.caffemodel": "-o mine.caffemodel --iterations 2"},
@@ -61,6 +66,13 @@ SHORTER = {
         "-o edge_forest": f"-o edge_forest {_TOY_FOREST}",
         "-o motion_forest": f"-o motion_forest {_TOY_FOREST}",
     },
+    "docs/papers/thesis.md": {
+        "train -solver": f"train {_ONE_STEP} {_TINY_SAMPLE} --set lr_policy=fixed -solver",
+        "-n $3": "-n 3",
+        "--width 320 --height 224": "--width 128 --height 96",
+        "--width 0.125 --iterations 1000 --crop 80": "--width 0.03 --iterations 1 --crop 32 --batch 1 --seeds 1",
+        " --forest motion_forest.caffemodel": "",  # forest.md grows and scores one
+    },
     "docs/papers/segmentation.md": {
         "--data CamVid": f"--data CamVid {_ONE_STEP} {_SMALL_BATCH}",
         "--iterations 1000 --davis-iterations 300": "--iterations 1 --davis-iterations 1 --seeds 1",
@@ -77,7 +89,9 @@ class StandIns:
     def provide(self, folder, code):
         groups = {
             self.own_files: ("photo.jpg", "pictures", "labels", "frames", "clip.", "street.mp4", "old_script.py"),
-            self.hed: ("deploy.prototxt", "hed.caffemodel", "vgg16.safetensors"),
+            self.hed: ("deploy.prototxt", "hed.caffemodel", "two_stream/motion_spatial"),
+            self.vgg: ("vgg16.safetensors",),
+            self.sintel: ("MPI-Sintel",),
             self.data_sets: ("BSDS500", "CamVid", "DAVIS"),
             self.ssd: ("MobileNetSSD",),
             self.opencv_models: ("age_net",),
@@ -114,9 +128,15 @@ class StandIns:
     def hed(self, folder):
         """HED's own prototxt, the trained stand-in for its weights, and the tutorial's edit."""
         shutil.copy(self.wild / "s9xie+hed/examples/hed/deploy.prototxt", folder)
-        for name in ("hed.caffemodel", "vgg16.safetensors"):
+        for name in ("hed.caffemodel", "hed_pretrained_bsds.caffemodel"):
             (folder / name).symlink_to(self.shared / "hed/hed_standin.caffemodel")
         (folder / "edited.prototxt").write_text(edited_hed())
+
+    def vgg(self, folder):
+        """HED's trunk is a VGG-16."""
+        blobs = read_weights(self.shared / "hed/hed_standin.caffemodel").blobs
+        trunk = Weights({name: each for name, each in blobs.items() if name.startswith("conv")})
+        write_weights(folder / "vgg16.safetensors", trunk)
 
     def data_sets(self, folder):
         """A few pictures of each, made smaller. Their test splits are copies of training pictures."""
@@ -139,6 +159,16 @@ class StandIns:
                 for kind, count in (("JPEGImages", 3), ("Annotations", 1)):
                     for picture in sorted(data.glob(f"DAVIS/{kind}/480p/{name}/*"))[:count]:
                         _save(_shrunk(picture, 4), folder / picture.relative_to(data))
+
+    def sintel(self, folder):
+        """Two synthetic scenes in its layout. Their true flow also stands in for each method's."""
+        for index in range(2):
+            scene, video = Synthesizer(size=(48, 64), effects=False).scene(index), f"video_{index}"
+            for number, frame in enumerate(scene.frames, 1):
+                write_image(folder / f"MPI-Sintel/training/clean/{video}/frame_{number:04}.png", frame)
+            estimates = (f"flow/{method}/MPI-Sintel/clean" for method in ("FlowNet2", "EpicFlow", "ClassicNL"))
+            for place in ("MPI-Sintel/training/flow", *estimates):
+                write_flow(folder / place / video / "frame_0001.flo", scene.flow)
 
     def ssd(self, folder):
         _seeded(self.wild / "chuanqi305+MobileNet-SSD/deploy.prototxt", folder, "MobileNetSSD_deploy.caffemodel")

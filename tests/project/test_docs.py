@@ -49,9 +49,9 @@ def test_examples_run(page, tmp_path, stand_ins):
     """A page's blocks run in order in one shell. Each Python block is a program of its own."""
     blocks = (code if language == "sh" else f"python -c {shlex.quote(code)}\n" for language, code in examples(page))
     script = "".join(blocks).replace(" && ", "\n")  # a failure before && would not end the script
-    stand_ins.provide(tmp_path, script)
     for long, short in SHORTER.get(page, {}).items():
         script = script.replace(long, short)
+    stand_ins.provide(tmp_path, script)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
         ["bash", "-euxo", "pipefail", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
