@@ -92,13 +92,11 @@ def option_row(option: Any, declared: inspect.Parameter) -> tuple[str, str]:
     if option.param_type_name == "argument":
         names = (settings.metavar or declared.name).upper()
     else:
-        spellings = sorted([*option.opts, *option.secondary_opts], key=lambda each: (not each.startswith("--"), each))
+        spellings = sorted([*option.opts, *option.secondary_opts], key=lambda each: not each.startswith("--"))
         value = "" if option.is_flag else "|".join(choices) or settings.metavar or "VALUE"
         names = f"{', '.join(spellings)} {value}".strip()
-    default = declared.default
-    ending = (
-        "Required." if default is declared.empty else f"Default: {default}." if default and kind is not bool else ""
-    )
+    default = option.opts[0] if declared.default is True else declared.default
+    ending = "Required." if default is declared.empty else f"Default: {default}." if default else ""
     return f"`{names}`", f"{settings.help or ''} {ending}"
 
 
