@@ -169,7 +169,8 @@ def test_the_default_is_edges_with_its_own_weights(cli):
 @pytest.mark.slow
 def test_heds_own_files(cli, shared):
     stock, standin = shared / "caffe/wild/s9xie+hed/examples/hed", shared / "hed/hed_standin.caffemodel"
-    result = caffe_compat.finetune(*FOLDERS[:2], "mine.caffemodel", stock / "deploy.prototxt", standin, iterations=40)
+    short = {"iterations": 40, "rate": 0.01}  # at the default rate, so few steps change a weight by 4% at most
+    result = caffe_compat.finetune(*FOLDERS[:2], "mine.caffemodel", stock / "deploy.prototxt", standin, **short)
     assert result.after > result.before + 0.1
     solver = "-solver", stock / "solver.prototxt", "--set", f"net={stock}/train_val.prototxt", "--set", "iter_size=1"
     done = cli("train", *solver, "-weights", standin, "--data", *FOLDERS[:2], "-iterations", 1, "-o", "hed")
