@@ -12,6 +12,6 @@ train() { "$python" -m caffe_compat train -solver edges/distil --resume "$@"; }
 
 "$python" -m caffe_compat.prototxt.edges.label "$bsds" "$LABELLED" "$photos"
 train -weights "$start" -o "$work/soft" "$@"
-train -weights "$work/soft.caffemodel" -o "$work/thin" -iterations 5000 --set 'base_lr: 0.0006 random_seed: 2' \
-  --stage thin --plugin "$(dirname "$0")/ridge_loss.py" "$@"
+train -weights "$work/soft.caffemodel" -o "$work/thin" -iterations 6500 \
+  --set 'base_lr: 0.0006 final_lr_ratio: 0 random_seed: 2' --stage thin --plugin "$(dirname "$0")/ridge_loss.py" "$@"
 "$python" -m caffe_compat export --model edges --weights "$work/thin.caffemodel" --partial -o "$work/edges.caffemodel"

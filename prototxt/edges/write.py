@@ -41,7 +41,7 @@ def _draft(output: str, description: str = "") -> Draft:
 
 
 # The start has good ones, and a step then takes two thirds of the time.
-_FIXED_STATISTICS = "*.batch_norm_param.use_global_stats=true"
+_FIXED_STATISTICS = [f"{names}.batch_norm_param.use_global_stats=true" for names in ("*bn", "*bn?")]
 
 
 def _augmentation(crop: int, scales: tuple[float, float]) -> dict[str, Any]:
@@ -139,6 +139,6 @@ def files() -> dict[str, object]:
         "solver.prototxt": _solver("train.prototxt", 2e-3, 8000, cuda_graph=True),
         "distil.prototxt": distil,
         "distil_solver.prototxt": _solver(
-            "distil.prototxt", 8e-4, 9000, snapshot=500, clip_gradients=1, set=[_FIXED_STATISTICS]
+            "distil.prototxt", 8e-4, 3500, final_lr_ratio=0.67, snapshot=500, clip_gradients=1, set=_FIXED_STATISTICS
         ),
     }
