@@ -52,7 +52,7 @@ def write_arrays(
             "edges": np.dstack([edge_bytes(frame) for frame in (previous, scene.image, following)]),
             "flow": FramePair(image, read_image(following), estimate=dis_flow).flow.astype(np.float16),
             "motion": require_size(to_bytes(motion(scene)), Path("its motion boundaries"), image, scene.image),
-            "label": labels.clip(0, 255 if scene.classes else 1).astype(np.uint8),
+            "label": labels.clip(0, 255 if scene.classes and not scene.motion else 1).astype(np.uint8),
         }
         return {name: np.atleast_3d(array).transpose(2, 0, 1) for name, array in planes.items()}
 
