@@ -155,7 +155,8 @@ def test_any_window_in_int16(target, inputs, window):
     op = filters(70, inputs, **window)
     assert suits_pairs(op)
     op.weight[0] = 1 / op.weight[0].size
-    for x in (noise(1, inputs, 9, 14), noise(1, 9, 14, inputs + 2)[..., 2:].transpose(0, 3, 1, 2)):
+    with_gaps = noise(1, 9, 14, inputs + 2)[..., 2:].transpose(0, 3, 1, 2)
+    for x in [with_gaps, noise(1, inputs, 9, 14)][: 1 + (inputs < 6)]:  # more planes stay in fp32
         x[:, :, :4] = 1
         found, expected = convolved(op, x, True, target, "int16")
         assert 1e-5 < np.linalg.norm(found["y"] - expected["y"]) / np.linalg.norm(expected["y"]) < 3e-3
