@@ -7,12 +7,12 @@ from pathlib import Path
 import av
 import numpy as np
 from PIL import Image
+from safetensors.numpy import save_file
 from scipy.io import loadmat, savemat
 
 from benchmarks.opencv import model_files
 from caffe_compat.converters.weights.fitting import weights_of
 from caffe_compat.converters.weights.formats import read_weights, write_weights
-from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.synthetic.scenes import Synthesizer
 from caffe_compat.loading import build_net
 from caffe_compat.media.flow_files import write_flow
@@ -133,10 +133,16 @@ class StandIns:
         (folder / "edited.prototxt").write_text(edited_hed())
 
     def vgg(self, folder):
-        """HED's trunk is a VGG-16."""
+        """HED's trunk is a VGG-16. It gets torchvision's names."""
         blobs = read_weights(self.shared / "hed/hed_standin.caffemodel").blobs
-        trunk = Weights({name: each for name, each in blobs.items() if name.startswith("conv")})
-        write_weights(folder / "vgg16.safetensors", trunk)
+        trunk = [each for name, each in blobs.items() if name.startswith("conv")]
+        places = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
+        tensors = {
+            f"features.{place}.{part}": blob.ravel() if part == "bias" else blob
+            for place, layer in zip(places, trunk, strict=True)
+            for part, blob in zip(("weight", "bias"), layer, strict=True)
+        }
+        save_file(tensors, folder / "vgg16.safetensors")
 
     def data_sets(self, folder):
         """A few pictures of each, made smaller. Their test splits are copies of training pictures."""

@@ -8,6 +8,7 @@ import pytest
 
 import caffe_compat
 from caffe_compat.converters.weights.formats import read_weights
+from caffe_compat.evaluation.suppression import suppress
 from caffe_compat.models import WEIGHTS
 from caffe_compat.prototxt.edges.drawings import write_drawings
 
@@ -36,6 +37,11 @@ def test_a_step_is_found_where_it_is(detector, column):
     for row in (detector(picture)[80], detector(picture.swapaxes(0, 1))[:, 80]):
         assert row.max() > 0.8
         assert np.flatnonzero(row > 0.5).mean() == pytest.approx(column - 0.5, abs=1)
+
+
+def test_lines_are_at_most_three_pixels_wide(detector, shared):
+    maps = map(detector, sorted(shared.glob("data/BSDS500/data/images/test/*.jpg"))[::20])
+    assert np.median([each.sum() / suppress(each).sum() for each in maps]) <= 3
 
 
 @pytest.mark.slow

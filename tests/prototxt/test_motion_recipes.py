@@ -8,6 +8,7 @@ import pytest
 
 import caffe_compat
 from caffe_compat.converters.weights.formats import read_weights, write_weights
+from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
 from caffe_compat.models import PROTOTXT, WEIGHTS
 from caffe_compat.prototxt.motion import videos
@@ -43,11 +44,15 @@ def data(shared, tmp_path):
 def test_motion(data, tmp_path):
     run_recipe("motion", data, tmp_path, WEIGHTS / "motion.caffemodel", "--set", "curriculum=")
     trained, shipped = (read_weights(folder / "motion.caffemodel").blobs for folder in (tmp_path, WEIGHTS))
-    assert 0 < abs(trained["logits"][0] - shipped["logits"][0]).max() < 0.01
+    assert 0 < abs(trained["logits_whole"][0] - shipped["logits_whole"][0]).max() < 0.01
 
 
 def test_moving_objects(data, tmp_path):
-    run_recipe("moving_objects", data, tmp_path, WEIGHTS / "edges.caffemodel")
+    trunk = {
+        name: blobs for name, blobs in read_weights(WEIGHTS / "edges.caffemodel").blobs.items() if "blocks" in name
+    }
+    write_weights(tmp_path / "trunk.caffemodel", Weights(trunk))
+    run_recipe("moving_objects", data, tmp_path, tmp_path / "trunk.caffemodel")
     segmenter = caffe_compat.Segmenter(
         PROTOTXT / "moving_objects/deploy.prototxt", tmp_path / "moving-objects.caffemodel"
     )
