@@ -18,6 +18,7 @@ from caffe_compat.prototxt.two_stream.start import flow_differences
 
 pytestmark = pytest.mark.slow
 TOY = ["-iterations", "2", "--workers", "0", "--device", "cpu", "--set", "scenes.scene_data_param.batch_size=2"]
+TOY += ["--set", "statistics_iter: 1"]
 
 
 def run_recipe(name, *arguments):

@@ -126,7 +126,7 @@ def test_fusion_joins_the_trained_streams_and_freezes_one(shared, scenes, tmp_pa
     monkeypatch.chdir(tmp_path)
     for name in ("spatial", "dynamic_rgbflow"):
         (tmp_path / f"{task}_{name}.caffemodel").symlink_to(shared / "hed/hed_standin.caffemodel")
-    data = (f"source={scenes}", "split=", "flow=dis", "batch_size=1", "hold_out=0.25")
+    data = (f"source={scenes}", "split=", "flow=dis", "batch_size=1", "hold_out=0.5")
     changes = [*(f"*_scenes.scene_data_param.{each}" for each in data), "train_scenes.augment_param.crop_size=32"]
     changes += ["*conv1_1.convolution_param.pad=1", "test_initialization: false solver_mode: CPU"]
     solver = Solver(read_settings(f"two_stream/{task}_fusion_rgbflow", changes))
