@@ -13,7 +13,9 @@ from caffe_compat.backends.native.simd import Array, Code, Value
 from caffe_compat.backends.native.thread_pool import Launches, shared_pool
 
 # Enough sums to hide the latency of a multiply-add.
-_SUMS, _STEPS = 12, 1 << 22
+_SUMS, _STEPS = 12, 1 << 18
+# So many that a thread that starts late costs little.
+_TASKS_A_THREAD = 64
 
 
 class _Job(NamedTuple):
@@ -29,6 +31,6 @@ def _multiply_add(code: Code, job: _Job) -> None:
 
 def multiply_adds_a_second() -> float:
     target, threads, values, launches = Target.here(), thread_count(), np.full(64, 0.5, np.float32), Launches()
-    launches.add(compiled(_multiply_add, target), threads, [address(values)])
+    launches.add(compiled(_multiply_add, target), tasks := threads * _TASKS_A_THREAD, [address(values)])
     seconds = race({"": partial(shared_pool(target, threads).run, [launches])}, pause=0)[""]
-    return threads * _SUMS * _STEPS * target.lanes / seconds
+    return tasks * _SUMS * _STEPS * target.lanes / seconds

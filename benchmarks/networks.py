@@ -4,7 +4,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from benchmarks.peers import OPENCV, Peer, PeerFailed, peer
 from benchmarks.public_networks import NETWORKS, Case, exported, photo_blobs
 from benchmarks.timing import interpreter, milliseconds, race, table
 from caffe_compat.backends.base import Engine
+from caffe_compat.errors import CaffeCompatError
 from caffe_compat.exporting import export_prototxt
 from caffe_compat.inference.engine import open_engine
 from caffe_compat.inference.network import calibration
@@ -63,8 +64,9 @@ def timings(peers: Sequence[str], precisions: Sequence[str], batches: Sequence[i
             for case in [network.small] if smoke else [network.small, network.large]:
                 multiply_adds = exported(source, case, files / "model.onnx")
                 models = dict.fromkeys(peers, (files / "model.onnx",))
-                if OPENCV in peers:
-                    models[OPENCV] = _for_opencv(source, case, files)
+                if models.pop(OPENCV, None):
+                    with suppress(CaffeCompatError):  # not every network has a plain BVLC form
+                        models[OPENCV] = _for_opencv(source, case, files)
                 engines = {
                     each: open_engine(source, case.outputs, "cpu", each, calibration(source)) for each in precisions
                 }

@@ -15,6 +15,7 @@ from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.graph.ops.convolution import Linear
 from caffe_compat.graph.passes import optimised
 from caffe_compat.inference.network import calibration
+from caffe_compat.layers.torch_ops import as_tuple
 from caffe_compat.loading import build_net
 from caffe_compat.lowering import analyse
 from caffe_compat.models import ModelSource
@@ -53,7 +54,7 @@ def _seeded(source: ModelSource, case: Case) -> Weights:
     net = build_net(source)[0]
 
     def rescale(layer, _, tops):
-        (top,) = tops
+        (top,) = as_tuple(tops)
         gain = 1 / float(top.std()) if top.std() else 1
         for blob in layer.blobs:
             blob *= gain
