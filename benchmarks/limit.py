@@ -22,15 +22,15 @@ class _Job(NamedTuple):
     values: Array
 
 
-def _multiply_add(code: Code, job: _Job) -> None:
+def _multiply_add(code: Code, job: _Job, steps: int) -> None:
     factor = code.load(job.values)
-    with code.loop(_STEPS, [code.load(job.values + index) for index in range(_SUMS)]) as step:
+    with code.loop(steps, [code.load(job.values + index) for index in range(_SUMS)]) as step:
         step.values = [each * factor + factor for each in step.values]
     code.store(code.scratch, reduce(Value.__add__, step.values))
 
 
 def multiply_adds_a_second() -> float:
     target, threads, values, launches = Target.here(), thread_count(), np.full(64, 0.5, np.float32), Launches()
-    launches.add(compiled(_multiply_add, target), tasks := threads * _TASKS_A_THREAD, [address(values)])
+    launches.add(compiled(_multiply_add, target, _STEPS), tasks := threads * _TASKS_A_THREAD, [address(values)])
     seconds = race({"": partial(shared_pool(target, threads).run, [launches])}, pause=0)[""]
     return tasks * _SUMS * _STEPS * target.lanes / seconds
