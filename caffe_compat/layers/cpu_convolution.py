@@ -35,7 +35,7 @@ def apply(op: ops.Conv | ops.Deconv, x: Value) -> Value:
         from_picture = unpadded == Window((3, 3)) and channels <= _PICTURE_CHANNELS and not x.requires_grad
         if from_picture or (unpadded == POINT and outputs == 1):
             return _as_product(x, op.weight, op.bias, window.before)
-    depthwise = isinstance(op, ops.Conv) and (outputs, channels) == (op.groups, 1) and op.groups > 1
+    depthwise = isinstance(op, ops.Conv) and op.is_depthwise
     if depthwise and x.ndim == 4 and x.shape[1] == outputs and x.dtype in (torch.float32, torch.bfloat16):
         if (window.kernel, window.stride) != ((3, 3), (1, 1)):
             from caffe_compat.layers.depthwise import Depthwise  # numba is slow to import

@@ -29,7 +29,7 @@ _MOST_PLANES_TO_INTERLEAVE = 6
 def convolution(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Planner:
     """A function of a plan, the result, the picture and perhaps an addend. `pairs` allows int16 where it is quicker."""
     if conv.groups > 1:
-        if conv.weight.shape[:2] == (conv.groups, 1) and max(conv.window.kernel) <= _WIDEST_DEPTHWISE:
+        if conv.is_depthwise and max(conv.window.kernel) <= _WIDEST_DEPTHWISE:
             return DepthwiseConvolution(conv, ending, target)
         return _by_groups(conv, ending, target, pairs)
     if conv.window == POINT and conv.outputs == 1:

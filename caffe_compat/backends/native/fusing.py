@@ -18,10 +18,6 @@ Activation = ops.Relu | ops.Clip | ops.Sigmoid
 class ActivatedConv(ops.Conv):
     activation: Activation | None = None
 
-    @property
-    def is_depthwise(self) -> bool:
-        return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
-
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(Pointwise):

@@ -52,6 +52,10 @@ class Conv(Linear):
     groups: int = 1
     relu: bool = False
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
+
     def shapes(self, *inputs: Shape) -> list[Shape]:
         x, *addends = inputs
         require_pictures(x)
