@@ -71,7 +71,7 @@ def load_legacy(file: BufferedReader, file_bytes: int) -> Any:
     for key in plain():
         storage = reader.storages.pop(key)
         content = storage.view(torch.uint8).numpy()
-        if int.from_bytes(file.read(8), "little") != len(storage) or file.readinto(content.data) != len(content):
+        if file.read(8) != len(storage).to_bytes(8, "little") or file.readinto(content.data) != len(content):
             raise EOFError("a tensor is incomplete")
     if reader.storages:
         raise EOFError("a tensor is missing")

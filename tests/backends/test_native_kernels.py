@@ -1,6 +1,7 @@
 """The compiled kernels against torch's float64 operations, for every vector width that this processor has."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from caffe_compat.backends.native import separable, suitability
+from caffe_compat.backends.native import separable, suitability, thread_pool
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.direct_pairs import suits_pairs
 from caffe_compat.backends.native.engine import NativeEngine
@@ -327,6 +328,15 @@ def test_results_are_the_same_for_any_number_of_threads_and_callers(monkeypatch)
         with ThreadPoolExecutor(3) as callers:
             for found, alone in zip(callers.map(engine_for(net), inputs), expected, strict=True):
                 assert_same(found, alone, 0)
+
+
+def test_callers_that_start_at_once_get_the_same_pool(monkeypatch):
+    both_are_making_one = threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(thread_pool, "_pools", {})
+    monkeypatch.setattr(thread_pool, "ThreadPool", lambda *_: [both_are_making_one.wait()])
+    with ThreadPoolExecutor(2) as callers:
+        first, second = callers.map(thread_pool.shared_pool, [Target.here()] * 2, [2, 2])
+    assert first is second
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 from typing import Any, get_type_hints
 
@@ -44,9 +43,17 @@ class Kernel:
     library: Any
 
 
-@cache
+# Plans hold bare addresses, so none may be replaced, as `functools.cache` does when two threads ask at once.
+_kernels: dict[tuple[object, ...], Kernel] = {}
+
+
 def compiled(write: Callable[..., None], target: Target, *variant: object) -> Kernel:
     """The kernel that `write(code, job, *variant)` writes. The annotation of `job` says what arguments it takes."""
+    key = write, target, variant
+    return _kernels.get(key) or _kernels.setdefault(key, _loaded(write, target, variant))
+
+
+def _loaded(write: Callable[..., None], target: Target, variant: tuple[object, ...]) -> Kernel:
     machine = _machine(target)
     key = disk_cache.make_key(write.__module__, write.__name__, target, variant, binding.llvm_version_info)
     entry = disk_cache.read("graphs", key)

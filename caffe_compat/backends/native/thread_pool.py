@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,12 +98,14 @@ class ThreadPool:
             self._serve(self._own_arguments, index, self._addresses[index])
 
 
-@cache
+_pools: dict[tuple[Target, int], ThreadPool] = {}
+os.register_at_fork(after_in_child=_pools.clear)
+
+
 def shared_pool(target: Target, threads: int) -> ThreadPool:
-    return ThreadPool(target, threads)
-
-
-os.register_at_fork(after_in_child=shared_pool.cache_clear)
+    """The same for all callers, since its lock guards the engines' memory. `functools.cache` may make two at once."""
+    key = target, threads
+    return _pools.get(key) or _pools.setdefault(key, ThreadPool(target, threads))
 
 
 class _PoolArguments(NamedTuple):

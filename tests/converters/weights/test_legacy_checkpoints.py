@@ -36,3 +36,10 @@ def test_a_file_cut_anywhere_is_refused(saved):
         path.write_bytes(content[:length])
         with pytest.raises(CaffeCompatError, match="damaged"):
             read_weights(path)
+
+
+def test_a_file_cut_in_the_length_of_an_empty_tensor_is_refused(tmp_path):
+    torch.save({"empty.weight": torch.zeros(0)}, path := tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(CaffeCompatError, match="damaged"):
+        read_weights(path)
