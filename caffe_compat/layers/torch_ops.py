@@ -1,5 +1,6 @@
 """The graph's operations on torch tensors. Those without an entry here use their own `compute`."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -172,11 +173,24 @@ def _prelu(op: ops.PRelu, x: Tensor) -> Tensor:
     return functional.prelu(x, op.slopes.reshape(-1).to(x.dtype))
 
 
+class _Clipped(torch.autograd.Function):
+    """Caffe passes the gradient at the bounds too, which newer torch does not."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, low: float, high: float) -> Tensor:
+        context.save_for_backward(x)
+        bounds = torch.tensor([low, high], dtype=x.dtype)
+        context.just_outside = bounds.nextafter(bounds.new_tensor([-math.inf, math.inf])).tolist()
+        return x.clamp(low, high)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return torch.ops.aten.hardtanh_backward(gradient, *context.saved_tensors, *context.just_outside), None, None
+
+
 @_computes(ops.Clip)
-def _clip(op: ops.Clip, x: Tensor) -> Tensor:
-    clipped = x.clamp(op.low, op.high)
-    # Caffe passes the gradient at the bounds too, which newer torch does not.
-    return torch.where(clipped == x, x, clipped.detach()) if x.requires_grad else clipped
+def _clip(op: ops.Clip, x: Tensor) -> Any:
+    return _Clipped.apply(x, op.low, op.high) if x.requires_grad else x.clamp(op.low, op.high)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 @_computes(ops.Sigmoid)
