@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from caffe_compat.backends.native import separable, suitability, thread_pool
+from caffe_compat.backends.native import separable, stages, suitability, thread_pool
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.direct_pairs import suits_pairs
 from caffe_compat.backends.native.engine import NativeEngine
@@ -291,6 +291,18 @@ def test_a_batch_shares_a_large_dense_layer_and_gives_each_sample_its_own_result
     net = built(data(1, 6, 9, 11) + conv("a", "data", 16) + wide + layer("ReLU", "fc", "fc"))
     blobs = {"data": noise(7, 6, 9, 11)}
     assert_same(engine_for(net)(blobs), layer_by_layer(net, blobs), 1e-5)
+
+
+def test_prior_boxes_are_worked_out_once_for_a_size(monkeypatch):
+    net = built(
+        data(1, 3, 24, 24) + layer("PriorBox", "priors", "data", "data", settings="prior_box_param { min_size: 4 }")
+    )
+    engine, blobs = engine_for(net), {"data": noise(1, 3, 24, 24)}
+    engine(blobs)
+    steps = []
+    monkeypatch.setattr(stages, "run_plans", lambda plans, _: steps.extend(plans[0].steps))
+    assert_same(engine(blobs), layer_by_layer(net, blobs), 1e-6)
+    assert not steps
 
 
 def test_memory_grows_for_a_large_picture_and_is_given_back():

@@ -52,7 +52,13 @@ class SubpixelsToSpace(ops.DepthToSpace):
 
 
 def fused(graph: Graph) -> Graph:
-    return graph.rewritten(_rule).rewritten(_separable)
+    """What follows from sizes and weights alone, such as prior boxes, gets no kernel: a plan works it out once."""
+    varying = set(graph.inputs)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Conv) or varying.intersection(node.inputs[: node.op.first_size_input]):
+            varying.update(node.outputs)
+    merged = graph.rewritten(lambda node, editor: _rule(node, editor) if varying.intersection(node.outputs) else None)
+    return merged.rewritten(_separable)
 
 
 def _separable(node: Node, editor: Editor) -> str | None:

@@ -1,5 +1,6 @@
 """Choosing among overlapping boxes."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from caffe_compat.graph.ops.base import TO_THE_END, Array, OnnxValue, OnnxWriter
 from caffe_compat.schema.shapes import Shape, show_shape
 
 _LOWEST = float(np.finfo(np.float32).min)
-_BOXES_AT_ONCE = 32
+_BOXES_AT_ONCE = 64
+_FEW_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -110,36 +112,50 @@ class NonMaxSuppression(Op):
         return rows.astype(np.float32)[None, None]
 
     def _rows(self, image: int, boxes: Array, scores: Array) -> Array:
-        rows, passed = [np.empty((0, 3 + boxes.shape[2]))], scores > np.float32(self.threshold)
-        for label in np.flatnonzero(passed.any(1)):
-            if label != self.background:
-                own, found = boxes[label % len(boxes)], np.flatnonzero(passed[label])
-                found = found[np.argsort(-scores[label, found], kind="stable")[: self.top_k]]
-                kept = found[self._survivors(own[found, :4] + np.array([0, 0, 1, 1], np.float32) * self.inclusive)]
-                rows.append(np.column_stack([np.tile([image, label], (len(kept), 1)), scores[label, kept], own[kept]]))
-        table = np.concatenate(rows)
-        return table[np.sort(np.argsort(-table[:, 2], kind="stable")[: self.keep_top_k])]
+        labels, places = np.nonzero(scores > np.float32(self.threshold))
+        values, own = scores[labels, places], boxes[labels % len(boxes), places]
+        classes = np.split(np.arange(len(labels)), np.flatnonzero(np.diff(labels)) + 1)
+        lists = [_best_first(each, values)[: self.top_k] for each in classes if self.background not in labels[each[:1]]]
+        if lists and (self.keep_top_k or np.inf) <= _FEW_ROWS:  # one list can end as soon as it has them
+            lists = [_best_first(np.concatenate(lists), values)]
+        corners = own[:, :4] + np.array([0, 0, 1, 1], np.float32) * self.inclusive
+        kept = np.concatenate([places[:0], *(each[self._survivors(corners[each], labels[each])] for each in lists)])
+        kept = _best_first(kept, values)[: self.keep_top_k]
+        kept = kept[np.argsort(labels[kept], kind="stable")]
+        return np.column_stack([np.full(len(kept), image), labels[kept], values[kept], own[kept]])
 
-    def _survivors(self, boxes: Array) -> list[int]:
+    def _survivors(self, boxes: Array, labels: Array) -> list[int]:
         """Greedy suppression of boxes that come by falling score."""
         left, top, right, bottom = boxes.T.copy()
         areas = (right - left).clip(0) * (bottom - top).clip(0)
-        kept, worst, limit = [], np.zeros_like(areas), np.float32(self.overlap)
+
+        def overlaps(rows: Array, columns: Array) -> Array:
+            one, other = rows[:, None], columns
+            wide = np.maximum(np.minimum(right[one], right[other]) - np.maximum(left[one], left[other]), 0)
+            high = np.maximum(np.minimum(bottom[one], bottom[other]) - np.maximum(top[one], top[other]), 0)
+            common = wide * high * (labels[one] == labels[other])
+            return common / np.maximum(areas[one] + areas[other] - common, 1e-30)
+
+        kept, limits = list[int](), defaultdict[int, Any](lambda: np.float32(self.overlap))
         # The overlaps of a few boxes are found together. One that is already dropped stays dropped.
         for start in range(0, len(boxes), _BOXES_AT_ONCE):
-            open_boxes = start + np.flatnonzero(worst[start : start + _BOXES_AT_ONCE] <= limit)
-            own = open_boxes[:, None]
-            wide = (np.minimum(right, right[own]) - np.maximum(left, left[own])).clip(0)
-            common = wide * (np.minimum(bottom, bottom[own]) - np.maximum(top, top[own])).clip(0)
-            overlaps = common / np.maximum(areas + areas[own] - common, 1e-30)
-            for index, row in zip(open_boxes.tolist(), overlaps, strict=True):
-                if worst[index] <= limit:
+            few = np.arange(start, min(start + _BOXES_AT_ONCE, len(boxes)))
+            worst = np.fmax.reduce(overlaps(np.array(kept, int), few), initial=0)
+            few, worst = (each[worst <= np.float32(self.overlap)] for each in (few, worst))
+            for number, (index, label, row) in enumerate(
+                zip(few.tolist(), labels[few].tolist(), overlaps(few, few), strict=True)
+            ):
+                if worst[number] <= (limit := limits[label]):
                     kept.append(index)
                     np.fmax(worst, row, out=worst)
-                    limit = limit * np.float32(self.eta) if limit > 0.5 else limit
+                    limits[label] = limit * np.float32(self.eta) if limit > 0.5 else limit
                     if len(kept) == self.keep_top_k:
                         return kept
         return kept
+
+
+def _best_first(indices: Array, scores: Array) -> Array:
+    return indices[np.argsort(-scores[indices], kind="stable")]
 
 
 def _at_most(onnx: OnnxWriter, count: OnnxValue, limit: int | None) -> OnnxValue:
