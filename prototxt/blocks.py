@@ -83,24 +83,27 @@ def resnet(
     return tops
 
 
-def efficientnet_lite0(net: Draft, lr_mult: float = 1) -> list[str]:
+def efficientnet_lite0(net: Draft, lr_mult: float = 1, activation: str = "ReLU6") -> list[str]:
     """On `data`. Gives the last top at each stride. The layers have timm's module names, so its weights load."""
+
+    def rectified(blob: str) -> str:
+        return net.add(f"{blob}_relu", activation, blob, top=blob)
 
     def unit(block: str, name: str, norm: int, bottom: str, outputs: int, kernel: int = 1, **settings: Any) -> str:
         blob = conv(net, block + name, bottom, outputs, kernel, bias_term=False, **_rates(lr_mult, 1), **settings)
         return batch_norm(net, blob, (f"{block}bn{norm}", f"{block}bn{norm}_scale"), lr_mult=lr_mult)
 
-    net.note("EfficientNet-Lite0, with ReLU in place of ReLU6")
-    blob = relu(net, unit("", "conv_stem", 1, "data", 32, 3, stride=2))
-    blob = relu(net, unit("blocks.0.0.", "conv_dw", 1, blob, 32, 3, group=32))
+    net.note("EfficientNet-Lite0" + ("" if activation == "ReLU6" else f", with {activation} in place of ReLU6"))
+    blob = rectified(unit("", "conv_stem", 1, "data", 32, 3, stride=2))
+    blob = rectified(unit("blocks.0.0.", "conv_dw", 1, blob, 32, 3, group=32))
     blob, channels, tops = unit("blocks.0.0.", "conv_pw", 2, blob, 16), 16, []
     for stage, (outputs, kernel, stride, count) in enumerate(_LITE0_STAGES, 1):
         tops += [blob] * (stride == 2)
         for index in range(count):
             net.note(f"Block {stage}.{index}")
             block, wide = f"blocks.{stage}.{index}.", 6 * channels
-            inner = relu(net, unit(block, "conv_pw", 1, blob, wide))
-            inner = relu(net, unit(block, "conv_dw", 2, inner, wide, kernel, group=wide, stride=1 if index else stride))
+            inner = rectified(unit(block, "conv_pw", 1, blob, wide))
+            inner = rectified(unit(block, "conv_dw", 2, inner, wide, kernel, group=wide, stride=1 if index else stride))
             inner = unit(block, "conv_pwl", 3, inner, outputs)
             blob, channels = net.add(f"{block}sum", "Eltwise", blob, inner) if index else inner, outputs
     return [*tops, blob]

@@ -116,19 +116,19 @@ def _solver(net: str, base_lr: float, max_iter: int, **more: Any) -> str:
 def files() -> dict[str, object]:
     deploy = _draft("edges", "Object boundaries in a picture: small, fast, and better than HED")
     deploy.add("data", "Input", shape=[{"dim": [1, 3, 321, 481]}])
-    logits = _decoder(deploy, efficientnet_lite0(deploy, lr_mult=1))
+    logits = _decoder(deploy, efficientnet_lite0(deploy, lr_mult=1, activation="ReLU"))
     deploy.note("The logits estimate a share of annotators, low for most true boundaries. This brightens them.")
     deploy.add("edges", "Sigmoid", deploy.add("contrast", "Power", logits, scale=1.25, shift=2.2))
 
     train = _draft("logits")
     _training_data(train)
-    logits = _decoder(train, efficientnet_lite0(train, lr_mult=0.4))
+    logits = _decoder(train, efficientnet_lite0(train, lr_mult=0.4, activation="ReLU"))
     loss = {"ignore_label": 255, "normalization": "VALID"}
     train.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=loss, include={"phase": "TRAIN"})
 
     distil = _draft("logits")
     _labelled_data(distil)
-    logits = _decoder(distil, efficientnet_lite0(distil, lr_mult=0.5))
+    logits = _decoder(distil, efficientnet_lite0(distil, lr_mult=0.5, activation="ReLU"))
     distil.note("The stage `thin` needs --plugin ridge_loss.py.")
     distil.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=loss, exclude={"stage": ["thin"]})
     distil.add("thin_loss", "RidgeLoss", logits, "label", loss_param={"ignore_label": 255}, include={"stage": ["thin"]})

@@ -14,6 +14,6 @@ synthesize() { "$python" -m caffe_compat synthesize --count "${COUNT:-4000}" --f
 
 # Each --photos is drawn from equally often.
 all="$data/photos" subjects="$data/photos/subjects.txt"
-synthesize -o "$data/scenes" --seed 1 --photos "$all" --photos "$all" --photos "$bsds" --photos "$bsds" --photos "$data/DAVIS"
+synthesize -o "$data/scenes" --seed 1 --photos "$photos" --photos "$photos" --photos "$bsds" --photos "$bsds" --photos "$data/DAVIS"
 synthesize -o "$data/subject_scenes" --seed 2 --subjects \
   --photos "$subjects" --photos "$subjects" --photos "$subjects" --photos "$all" --photos "$data/DAVIS"

@@ -83,31 +83,33 @@ def _deploy() -> Draft:
     return net
 
 
-def _data(net: Draft, split: str, boundaries: bool, **rule: object) -> None:
+def _data(net: Draft, split: str, boundaries: bool, shrink: float = 1, **rule: object) -> None:
+    def scale(low: float, high: float) -> dict[str, Any]:
+        return {"scale": {"min": round(low * shrink, 2), "max": round(high * shrink, 2)}}
+
     def source(name: str, weight: float, **settings: Any) -> dict[str, Any]:
         maps = {"map_folder": f"$MAPS/{name}"} if boundaries else {}
         return {"source": f"$MOTION_DATA/{name}", "weight": weight, **maps, **settings}
 
-    wider = {"rotate": 12, "scale": {"min": 0.7, "max": 1.4}, "stretch": {"min": 0.75, "max": 1.33}}
+    wider = {"rotate": 12, **scale(0.75, 1.4), "stretch": {"min": 0.75, "max": 1.33}}
     mix = [
         source("subject_scenes", 0.52),
         source("scenes", 0.1),
         source(f"DAVIS{HEIGHT}", 0.38, split=split, both_directions=True, augment_param=wider),
     ]
     tops = [*(each["name"] for each in INPUTS[: 3 + boundaries]), "label"]
-    data = {"batch_size": 12, "crop_sizes": 4, "mix": mix, "label": ["CLASSES"]}
-    augment = {"crop_height": HEIGHT, "crop_width": 448, "flip": True, "scale": {"min": 0.8, "max": 1.15}}
+    data = {"batch_size": round(4 / shrink), "crop_sizes": 4, "mix": mix, "label": ["CLASSES"]}
+    augment = {"crop_height": round(HEIGHT * shrink), "crop_width": round(448 * shrink), "flip": True}
+    augment |= scale(0.8, 1.15)
     net.add("scenes", "SceneData", top=tops, scene_data_param=data, augment_param=augment | PHOTOMETRIC, **rule)
 
 
 def _train() -> Draft:
     net = Draft("moving-objects", "recipe.sh sets $MOTION_DATA and $MAPS.", model_info=MODEL_INFO)
-    net.note("The stage `all` adds the held-out videos.")
-    for split, videos in (("train", "not_stage"), ("train+heldout", "stage")):
-        for lines in ("stage", "not_stage"):
-            rule: dict[str, list[str]] = {videos: ["all"]}
-            rule[lines] = [*rule.get(lines, ()), "no_boundaries"]
-            _data(net, split, lines == "not_stage", include=rule)
+    net.note("The stage `start` leaves out the held-out videos, and sees more scenes in its time by shrinking them.")
+    _data(net, "train", False, 0.65, include={"stage": ["start"]})
+    _data(net, "train+heldout", False, include=PLAIN | {"not_stage": ["start"]})
+    _data(net, "train+heldout", True, exclude=PLAIN)
     logits = _body(net)
     net.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=LOSS)
     net.add("overlap_loss", "SoftJaccardLoss", logits, "label", loss_param={"ignore_label": 255}, loss_weight=0.3)
@@ -115,11 +117,13 @@ def _train() -> Draft:
 
 
 def files() -> dict[str, object]:
-    first = {"max_iter": 9000, "final_lr_ratio": 0.2, "train_state": PLAIN}
-    second = {"max_iter": 4000, "average_share": 0.3, "train_state": {"stage": ["all"]}}
+    # The trunk's first layers are good for any task, and their gradients cost the most.
+    fixed = {"freeze": ["conv_stem*", "bn1*", "blocks.[012].*"]}
+    first = {"max_iter": 7000, "final_lr_ratio": 0.2, "train_state": {"stage": ["start", "no_boundaries"]}}
+    second = {"max_iter": 1800, "average_share": 0.4}
     return {
         "deploy.prototxt": _deploy(),
         "train.prototxt": _train(),
-        "start_solver.prototxt": solver("The first round of recipe.sh.", 0.002, **first),
-        "solver.prototxt": solver("The second round of recipe.sh.", 0.0008, **second),
+        "start_solver.prototxt": solver("The first round of recipe.sh.", 0.002, **fixed, **first),
+        "solver.prototxt": solver("The second round of recipe.sh.", 0.0008, **fixed, **second),
     }
