@@ -11,11 +11,17 @@ from tempfile import TemporaryDirectory
 from PIL import Image, ImageDraw, ImageFont
 
 from caffe_compat import Detector, ModelSource
+from caffe_compat.data.layouts import read_scenes
+from caffe_compat.data.scenes import Scene
+from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
 from caffe_compat.inference.detector import Style
-from tests.project.manual import edited_hed
+from caffe_compat.media.flow import dis_flow
+from caffe_compat.media.images import read_image
+from caffe_compat.studies.two_stream.figure import figure
+from tests.project.manual import SAMPLE, edited_hed
 
 DOCS = Path(__file__).parent
-PHOTO = Image.open(DOCS.parent / "caffe_compat/sample.jpg")
+PHOTO = Image.open(SAMPLE)
 PANEL = (420, 280)
 CAPTION_HEIGHT, GAP = 30, 6
 
@@ -59,12 +65,24 @@ def draw_tutorial(photo: Image.Image, weights: str) -> None:
     row({"photo.jpg": photo, "hed.png": fused, "edited.png": smaller}).save(DOCS / "edited.jpg", quality=80)
 
 
+def draw_streams() -> None:
+    """On a synthetic scene that is made of the sample photo alone."""
+    with TemporaryDirectory() as name:
+        synthesizer = Synthesizer([[Scene("sample", SAMPLE)]], size=(288, 420), effects=False, seed=1)
+        list(write_scenes(synthesizer, folder := Path(name) / "scenes", 1, jobs=1))
+        (scene,) = read_scenes(folder)
+        flow = dis_flow(read_image(scene.image), read_image(scene.next_image), "dis-fine")
+        streams = (Detector("two-stream", blob=blob) for blob in ("spatial", "dynamic", None))
+        Image.fromarray(figure(scene, flow, *streams)).save(DOCS / "papers/two-stream.jpg", quality=80)
+
+
 def main() -> None:
     photo = PHOTO.resize(PANEL, Image.Resampling.LANCZOS)
     row({"photo": photo, "soft map": panel(), "lines": panel("lines")}).save(DOCS / "example.jpg", quality=88)
     save_grey(row({f"--resolution {side}": panel(resolution=side) for side in (128, 384, 1024)}), "resolutions.png")
     styles: tuple[Style, ...] = "soft", "lines", "scribble"
     save_grey(row({f"--style {style}": panel(style) for style in styles}), "styles.png")
+    draw_streams()
     for weights in sys.argv[1:]:
         draw_tutorial(photo, weights)
 

@@ -42,6 +42,11 @@ class Writer:
             self.shapes[result] = self.shapes[value]
         return result
 
+    def integers(self, value: ir.Value) -> Any:
+        """As int64. Those that were cast to floats are taken from before, since a runtime may round floats to bf16."""
+        maker = value.producer()
+        return self.cast(maker.inputs[0] or value if maker and maker.op_type == "Cast" else value, np.int64)
+
     def shape(self, value: ir.Value) -> tuple[int | None, ...]:
         return self.shapes[value]
 

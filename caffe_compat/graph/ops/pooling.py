@@ -58,9 +58,12 @@ class PoolWithIndices(Op):
     def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> Sequence[OnnxValue]:
         (x,) = inputs
         y, indices = onnx.node("MaxPool", x, outputs=2, **window_attributes(self.window))
-        # ONNX counts through the whole blob.
-        area = onnx.node("Mul", onnx.sizes(x, 2, 3), onnx.sizes(x, 3, 4))
-        return y, onnx.cast(onnx.node("Mod", indices, area), np.float32)
+        # ONNX counts through the whole blob. OpenVINO would take a remainder in floats, which lose its last digits.
+        samples, channels, rows, columns = (onnx.sizes(x, axis, axis + 1) for axis in range(4))
+        maps = onnx.node("Range", 0, onnx.node("Squeeze", onnx.node("Mul", samples, channels), (0,)), 1)
+        starts = onnx.node("Mul", maps, onnx.node("Mul", rows, columns))
+        starts = onnx.node("Reshape", starts, onnx.node("Concat", samples, channels, (1, 1), axis=0))
+        return y, onnx.cast(onnx.node("Sub", indices, starts), np.float32)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,6 @@ class Unpool(Resizing):
 
     def to_onnx(self, onnx: OnnxWriter, *inputs: OnnxValue) -> OnnxValue:
         shape = self.onnx_shape(onnx, inputs)
-        maps = (onnx.node("ConstantOfShape", shape), onnx.cast(inputs[1], np.int64), inputs[0])
+        maps = (onnx.node("ConstantOfShape", shape), onnx.integers(inputs[1]), inputs[0])
         flat = (onnx.node("Reshape", each, (0, 0, -1)) for each in maps)
         return onnx.node("Reshape", onnx.node("ScatterElements", *flat, axis=2), shape)

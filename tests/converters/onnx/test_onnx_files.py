@@ -20,6 +20,7 @@ from caffe_compat.inference.network import calibration
 from caffe_compat.layers.registry import LAYER_TYPES
 from caffe_compat.media.images import read_image
 from caffe_compat.models import ModelSource
+from tests.converters.onnx.runtimes import assert_same_in_every_runtime
 from tests.networks import (
     CLASSIFIER,
     PICTURE,
@@ -350,3 +351,10 @@ def test_cuda_never_silently_becomes_the_cpu(path, cuda, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     with pytest.raises(CaffeCompatError, match="onnxruntime-gpu"):
         open_engine(ModelSource(path), device="cuda")
+
+
+@pytest.mark.slow
+def test_unpooling_finds_its_places_among_more_values_than_floats_can_count(tmp_path, peers_python):
+    unpooled = layer("Upsample", "big", "small", "mask", settings="upsample_param { scale: 2 }")
+    net = built(data(1, 64, 8, 8) + pool("small mask", "data") + unpooled)
+    assert_same_in_every_runtime(net, tmp_path, peers_python, [{"data": noise(2, 64, 420, 420)}])
