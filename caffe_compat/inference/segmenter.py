@@ -98,6 +98,14 @@ class Segmenter(FrameModel):
         return colors
 
     def _result(self, pair: FramePair, maps: Maps) -> Labels:
+        labels = self._labels(pair, maps)
+        if least := self.network.info.smallest_region * labels.size:
+            for number in np.flatnonzero(np.bincount(labels.ravel())[1:]) + 1:
+                _, regions, facts, _ = cv2.connectedComponentsWithStats((inside := labels == number).view(np.uint8))
+                labels[(facts[:, cv2.CC_STAT_AREA] < least).take(regions) & inside] = 0
+        return labels
+
+    def _labels(self, pair: FramePair, maps: Maps) -> Labels:
         scores = self.network.run(pair, maps)
         height, width = pair.image.shape[:2]
         if len(scores.values) > 1:

@@ -13,7 +13,6 @@ train() { "$python" -m caffe_compat train --resume "$@"; }
 maps() { "$python" -m caffe_compat.prototxt.moving_objects.maps "$MOTION_DATA/$1" "$MAPS/$1" --split "${2-}" ${MOTION:+--weights "$MOTION"}; }
 
 train -solver moving_objects/start -weights "$start" -o "$work/start" "$@"
-maps scenes
 maps subject_scenes
 maps DAVIS320 train+heldout
 train -solver moving_objects -weights "$work/start.caffemodel" -o "$work/moving-objects" "$@"

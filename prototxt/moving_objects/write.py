@@ -25,6 +25,7 @@ MODEL_INFO = {
     "class_color": ["#000000", "#ff3c28"],
     "flow": "dis",
     "max_resolution": HEIGHT,
+    "smallest_region": 0.0005,
 }
 PLAIN = {"stage": ["no_boundaries"]}
 
@@ -94,7 +95,7 @@ def _data(net: Draft, split: str, boundaries: bool, shrink: float = 1, **rule: o
     wider = {"rotate": 12, **scale(0.75, 1.4), "stretch": {"min": 0.75, "max": 1.33}}
     mix = [
         source("subject_scenes", 0.52),
-        source("scenes", 0.1),
+        *([source("scenes", 0.1)] if shrink < 1 else []),
         source(f"DAVIS{HEIGHT}", 0.38, split=split, both_directions=True, augment_param=wider),
     ]
     tops = [*(each["name"] for each in INPUTS[: 3 + boundaries]), "label"]

@@ -37,6 +37,15 @@ def test_label_maps_from_scores_or_an_argmax(cli, prototxt, picture, save, tmp_p
     assert np.array_equal(Image.open("out/a.png"), picture[..., ::-1].argmax(2))
 
 
+def test_regions_under_the_models_smallest_are_cleared(prototxt):
+    picture = np.full((10, 20, 3), (0, 0, 200), np.uint8)
+    picture[1:3, 1:6] = picture[7, 1:10] = (0, 255, 0)
+    picture[3:6, 1:4] = (255, 0, 0)  # it touches the ten green pixels, but is of another class
+    expected = np.zeros((10, 20), int)
+    expected[1:3, 1:6] = 1
+    assert np.array_equal(Segmenter(prototxt("model_info { smallest_region: 0.048 }" + STRONGEST))(picture), expected)
+
+
 def test_json_has_a_box_for_each_region_but_specks_and_the_background(cli, prototxt, save, tmp_path):
     picture = np.full((100, 120, 3), (0, 0, 200), np.uint8)
     picture[10:30, 5:45] = picture[60:70, 100:120] = picture[90, 2] = (0, 255, 0)
