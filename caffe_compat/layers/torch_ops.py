@@ -177,9 +177,9 @@ class _Clipped(torch.autograd.Function):
     """Caffe passes the gradient at the bounds too, which newer torch does not."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, low: float, high: float) -> Tensor:
+    def forward(context: Any, x: Tensor, low: float | None, high: float | None) -> Tensor:
         context.save_for_backward(x)
-        bounds = torch.tensor([low, high], dtype=x.dtype)
+        bounds = torch.tensor([-math.inf if low is None else low, math.inf if high is None else high], dtype=x.dtype)
         context.just_outside = bounds.nextafter(bounds.new_tensor([-math.inf, math.inf])).tolist()
         return x.clamp(low, high)
 
