@@ -22,8 +22,8 @@ from caffe_compat.prototxt.blocks import IMAGENET_INPUT
 from caffe_compat.training.iteration import lower_precision
 
 SAM = "facebook/sam2.1-hiera-tiny"
-# Half of what SAM was trained on, which is enough for a small photo.
-SIDE = 512
+# SAM was trained on 1024. This is enough for a small photo, and far quicker.
+SIDE = 384
 # As shares of the width and the height.
 POINTS = [(0.5, 0.5), (0.35, 0.5), (0.65, 0.5), (0.5, 0.35), (0.5, 0.65)]
 BOXES = [(0.05, 0.05, 0.95, 0.95), (0.2, 0.15, 0.8, 0.85)]
