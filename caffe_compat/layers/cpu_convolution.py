@@ -28,10 +28,12 @@ def apply(op: ops.Conv | ops.Deconv, x: Value) -> Value:
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     plain = isinstance(op, ops.Conv) and op.groups == 1 and x.dtype in (torch.float32, torch.bfloat16)
     if plain and op.weight.requires_grad and x.ndim == 4 and x.shape[1] == channels:
-        has_type = (autocast or op.weight.dtype) != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        if has_type and window == _SAME_3X3 and min(outputs, channels) >= _WINOGRAD_CHANNELS and _fills_tiles(x):
-            blobs = (None if blob is None else blob.to(autocast or op.weight.dtype) for blob in (x, op.weight, op.bias))
-            return Winograd.apply(*blobs)  # type: ignore[no-untyped-call, unused-ignore]
+        if window == _SAME_3X3 and min(outputs, channels) >= _WINOGRAD_CHANNELS and _fills_tiles(x):
+            wanted = autocast or op.weight.dtype
+            kind = wanted if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+            blobs = (None if blob is None else blob.to(kind) for blob in (x, op.weight, op.bias))
+            with torch.autocast("cpu", enabled=False):
+                return Winograd.apply(*blobs).to(wanted)  # type: ignore[no-untyped-call, unused-ignore]
         unpadded = replace(window, before=(0, 0), after=(0, 0))
         from_picture = unpadded == Window((3, 3)) and channels <= _PICTURE_CHANNELS and not x.requires_grad
         if from_picture or (unpadded == POINT and outputs == 1):
