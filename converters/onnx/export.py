@@ -17,6 +17,7 @@ from caffe_compat.converters.onnx.preprocessing import GraphPreprocessing
 from caffe_compat.converters.onnx.session import runtime
 from caffe_compat.errors import CaffeCompatError, located
 from caffe_compat.files import PathLike, write_bytes
+from caffe_compat.graph.ops import Unpool
 from caffe_compat.graph.passes import optimised
 from caffe_compat.lowering import Lowered, analyse
 from caffe_compat.net import Net
@@ -133,6 +134,9 @@ def _convert(
             for name, found, result in zip(names, runner(for_file), results, strict=True):
                 error = require_equal(name, found, built_in.finished(name, result), floats, graph.is_discontinuous)
                 largest = max(largest, error)
+
+    if any(isinstance(node.op, Unpool) for node in graph.nodes):
+        logger.warning("%s: in OpenVINO, set INFERENCE_PRECISION_HINT to f32; bf16 moves the unpooled maxima", origin)
 
     deviation = None
     if numbers == "int8" and calibration:

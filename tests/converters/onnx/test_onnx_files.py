@@ -358,3 +358,9 @@ def test_unpooling_finds_its_places_among_more_values_than_floats_can_count(tmp_
     unpooled = layer("Upsample", "big", "small", "mask", settings="upsample_param { scale: 2 }")
     net = built(data(1, 64, 8, 8) + pool("small mask", "data") + unpooled)
     assert_same_in_every_runtime(net, tmp_path, peers_python, [{"data": noise(2, 64, 420, 420)}])
+
+
+@pytest.mark.parametrize(("text", "warns"), [(UNPOOLING, True), (RESIDUAL, False)], ids=["unpooling", "residual"])
+def test_an_export_that_unpools_says_what_openvino_needs(path, caplog, text, warns):
+    export_onnx(built(text), path)
+    assert ("INFERENCE_PRECISION_HINT to f32" in caplog.text) == warns
