@@ -14,6 +14,7 @@ from torch import nn
 
 from benchmarks.timing import ROOT, race, ratios, shared
 from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
+from caffe_compat.layers.cpu_convolution import has_bf16
 from caffe_compat.net import Net, Step
 from caffe_compat.training.memory import keep_between_iterations
 from caffe_compat.training.settings import read_settings
@@ -65,7 +66,7 @@ def plain_loop(solver: Solver, batches: int) -> Callable[[], None]:
 
     def step() -> None:
         blobs = {name: blob.float().contiguous(memory_format=torch.channels_last) for name, blob in next(data).items()}
-        with torch.autocast("cpu", torch.bfloat16, enabled=torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16()):
             for each, module in zip(steps, modules, strict=True):
                 tops = module(*(blobs[name] for name in each.bottoms))
                 blobs.update(zip(each.tops, tops if isinstance(tops, tuple) else (tops,), strict=True))

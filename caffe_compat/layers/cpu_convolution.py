@@ -20,6 +20,11 @@ _PICTURE_CHANNELS = 4
 _SAME_3X3 = Window((3, 3), before=(1, 1), after=(1, 1))
 
 
+def has_bf16() -> bool:
+    """Whether torch has bf16 kernels for this processor. Without them, bf16 is slower than float32."""
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def apply(op: ops.Conv | ops.Deconv, x: Value) -> Value:
     """As `torch_ops.apply`."""
     if not (isinstance(x, Tensor) and x.is_cpu and torch.is_grad_enabled()):
@@ -30,7 +35,7 @@ def apply(op: ops.Conv | ops.Deconv, x: Value) -> Value:
     if plain and op.weight.requires_grad and x.ndim == 4 and x.shape[1] == channels:
         if window == _SAME_3X3 and min(outputs, channels) >= _WINOGRAD_CHANNELS and _fills_tiles(x):
             wanted = autocast or op.weight.dtype
-            kind = wanted if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+            kind = wanted if has_bf16() else torch.float32
             blobs = (None if blob is None else blob.to(kind) for blob in (x, op.weight, op.bias))
             with torch.autocast("cpu", enabled=False):
                 return Winograd.apply(*blobs).to(wanted)  # type: ignore[no-untyped-call, unused-ignore]

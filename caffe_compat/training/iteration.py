@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.layers.cpu_convolution import has_bf16
 from caffe_compat.net import Net, laid_out
 from caffe_compat.schema.messages import Message
 from caffe_compat.tf32 import without_tf32
@@ -19,11 +20,8 @@ from caffe_compat.training.updates import Updater
 
 
 def lower_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    """bf16 for the forward pass in `fast`, where the hardware has it. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """bf16 for the forward pass in `fast`, where the hardware has it."""
+    native = torch.cuda.get_device_capability(device)[0] >= 8 if device.type == "cuda" else has_bf16()
     if precision != "fast" or not native:
         return nullcontext()
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
