@@ -61,17 +61,18 @@ def _data(net: Draft, split: str, **rule: object) -> None:
     turned = {"rotate": 25, "scale": {"min": 0.9, "max": 1.3}}
     mix = [
         # Most are only cut and flipped, which is quicker and leaves the flow's flaws at their true size.
-        {"source": "$MOTION_DATA/scenes", "weight": 0.28},
-        {"source": "$MOTION_DATA/scenes", "weight": 0.08, "augment_param": {"flip_vertical": True}},
-        {"source": "$MOTION_DATA/scenes", "weight": 0.12, "augment_param": turned},
-        {"source": "$MOTION_DATA/subject_scenes", "weight": 0.2},
-        {"source": "$MOTION_DATA/subject_scenes", "weight": 0.06, "augment_param": turned},
-        {**davis, "weight": 0.25, "both_directions": True, "augment_param": wider},
+        {"source": "$MOTION_DATA/scenes", "weight": 0.2},
+        {"source": "$MOTION_DATA/scenes", "weight": 0.05, "augment_param": {"flip_vertical": True}},
+        {"source": "$MOTION_DATA/scenes", "weight": 0.08, "augment_param": turned},
+        {"source": "$MOTION_DATA/subject_scenes", "weight": 0.19},
+        {"source": "$MOTION_DATA/subject_scenes", "weight": 0.05, "augment_param": turned},
+        {"source": "$MOTION_DATA/plain_scenes", "weight": 0.2},
+        {**davis, "weight": 0.42, "both_directions": True, "augment_param": wider},
         {**davis, "weight": 0.01, "still": True},
     ]
-    labels = {"label": ["MOTION_BOUNDARIES"], "flow_level": [0.3, 0.6, 1, 1.5], "consensus": 0, "spread": 1.3}
-    data = {"batch_size": 12, "crop_sizes": 4, "mix": mix, **labels}
-    augment = {"crop_height": 352, "crop_width": 448, "flip": True, **PHOTOMETRIC}
+    labels = {"label": ["MOTION_BOUNDARIES"], "flow_level": [0.5, 0.7, 1, 1.4], "consensus": 0, "spread": 1.3}
+    data = {"batch_size": 2, "crop_sizes": 4, "mix": mix, **labels}
+    augment = {"crop_height": 384, "crop_width": 512, "flip": True, **PHOTOMETRIC}
     net.add("scenes", "SceneData", top=["data", "cues", "label"], scene_data_param=data, augment_param=augment, **rule)
 
 
@@ -85,10 +86,15 @@ def _train() -> Draft:
 
 
 def files() -> dict[str, object]:
-    finishing = {"train_state": {"stage": ["all"]}, "average_share": 0.3, "random_seed": 2}
+    small = [f"scenes.{each}" for each in ("augment_param.crop_height=224", "augment_param.crop_width=256")]
+    learning = {"final_lr_ratio": 0.1, "statistics_iter": 100, "set": [*small, "scenes.scene_data_param.batch_size=4"]}
+    widening = {"set": ["*bn*.batch_norm_param.use_global_stats=true"], "average_share": 0.4}
+    finishing = widening | {"train_state": {"stage": ["all"]}, "random_seed": 2}
     curriculum = [
-        {"name": "learn", "max_iter": 12000, "solver": {"final_lr_ratio": 0.2}},
-        {"name": "finish", "base_lr": 0.0005, "max_iter": 9000, "solver": finishing},
+        {"name": "learn", "base_lr": 0.0015, "max_iter": 12000, "solver": learning},
+        {"name": "widen", "max_iter": 3000, "solver": widening | {"final_lr_ratio": 0.6}},
+        {"name": "finish", "max_iter": 950, "solver": finishing},
     ]
-    rounds = solver("", 0.0012, snapshot_prefix="motion", curriculum=curriculum)
+    comment = "Later stages show whole scenes, in batches too small to give normalisation statistics."
+    rounds = solver(comment, 0.00025, snapshot_prefix="motion", curriculum=curriculum)
     return {"deploy.prototxt": _deploy(), "train.prototxt": _train(), "solver.prototxt": rounds}

@@ -1,3 +1,4 @@
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ from scipy import ndimage
 import caffe_compat
 from caffe_compat.inference.scoring import score_model
 from caffe_compat.media.images import read_image
+from caffe_compat.media.video import Video
 
 
 @pytest.fixture(scope="module", params=["motion", "two-stream"])
@@ -54,6 +56,14 @@ def test_only_the_spatial_stream_sees_the_square_that_stands_still(photo):
     assert dynamic[still_side].mean() < 0.1 * dynamic[moving_side].mean()
 
 
+def test_a_plain_compressed_road_is_fainter_than_the_car(shared):
+    """In these frames the exposure drifts, and DIS finds 20 pixels of flow on the road to the right of the car."""
+    frames = [frame.image for frame in islice(Video(shared / "data/clips/car-detection.mp4"), 80, 82)]
+    found = caffe_compat.Detector("motion")(*frames)
+    assert np.mean(found[:, 470:740] > 0.1) < 0.005
+    assert found[60:345, 270:450].max() > 0.5
+
+
 @pytest.mark.slow
 def test_two_stream_exports_with_both_inputs(photo, tmp_path):
     frames, _ = two_squares(photo, 3)
@@ -67,8 +77,8 @@ def test_two_stream_exports_with_both_inputs(photo, tmp_path):
 @pytest.mark.parametrize(
     ("model", "data", "split", "ap"),
     [
-        ("motion", "MPI-Sintel", "", 0.647),
-        ("motion", "DAVIS", "val", 0.482),
+        ("motion", "MPI-Sintel", "", 0.632),
+        ("motion", "DAVIS", "val", 0.547),
         ("two-stream", "MPI-Sintel", "", 0.609),
         ("two-stream", "DAVIS", "val", 0.466),
     ],

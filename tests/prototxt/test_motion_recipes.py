@@ -11,7 +11,7 @@ from caffe_compat.converters.weights.formats import read_weights, write_weights
 from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
 from caffe_compat.models import PROTOTXT, WEIGHTS
-from caffe_compat.prototxt.motion import videos
+from caffe_compat.prototxt.motion import plain, videos
 from caffe_compat.prototxt.two_stream.networks import DYNAMIC
 from caffe_compat.prototxt.two_stream.shipped import BUILD
 from caffe_compat.prototxt.two_stream.start import flow_differences
@@ -43,6 +43,7 @@ def data(shared, tmp_path):
 
 
 def test_motion(data, tmp_path):
+    plain.main(data / "scenes", data / "plain_scenes", count=2)
     run_recipe("motion", data, tmp_path, WEIGHTS / "motion.caffemodel", "--set", "curriculum=")
     trained, shipped = (read_weights(folder / "motion.caffemodel").blobs for folder in (tmp_path, WEIGHTS))
     assert 0 < abs(trained["logits_whole"][0] - shipped["logits_whole"][0]).max() < 0.01
