@@ -8,10 +8,11 @@ export LABELLED="$2/labelled"
 bsds=$1 work=$2 start=$3 photos=$4
 shift 4
 python=${PYTHON:-python}
-train() { "$python" -m caffe_compat train -solver edges/distil --resume "$@"; }
+train() { "$python" -m caffe_compat train -solver edges/distil --resume --plugin "$(dirname "$0")/thin_lines.py" "$@"; }
 
 "$python" -m caffe_compat.prototxt.edges.label "$bsds" "$LABELLED" "$photos"
-train -weights "$start" -o "$work/soft" "$@"
-train -weights "$work/soft.caffemodel" -o "$work/thin" -iterations 6500 \
-  --set 'base_lr: 0.0006 final_lr_ratio: 0 random_seed: 2' --stage thin --plugin "$(dirname "$0")/ridge_loss.py" "$@"
-"$python" -m caffe_compat export --model edges --weights "$work/thin.caffemodel" --partial -o "$work/edges.caffemodel"
+train -weights "$start" -o "$work/learn" -iterations 20000 --set 'base_lr: 0.0006 final_lr_ratio: 0.4 random_seed: 2' "$@"
+train -weights "$work/learn.caffemodel" -o "$work/settle" "$@"
+train -weights "$work/settle.caffemodel" -o "$work/borders" -iterations 500 --stage borders --set 'base_lr: 0.0005' \
+  --freeze 'conv_stem' --freeze 'bn1*' --freeze 'blocks.*' --freeze 'up32*' --freeze 'up16*' --freeze 'up8*' "$@"
+"$python" -m caffe_compat export --model edges --weights "$work/borders.caffemodel" --partial -o "$work/edges.caffemodel"

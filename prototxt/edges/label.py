@@ -32,15 +32,15 @@ logger = logging.getLogger(__name__)
 
 # The teacher knows pictures of about BSDS500's size.
 PIXELS = 321 * 481
-DRAWINGS, PAGES = 100, 60
+DRAWINGS, PAGES = 400, 60
 # The deviation of the Gaussian that spreads a known line, as in the teacher's own training.
 SPREAD = 1.2
 
-# Gives a picture, the lines that are known for it if any, and the teacher's share in its map.
-Example = Callable[[np.random.Generator], tuple[Array, Array | None, float]]
+# Gives a picture and its lines, or None to ask the teacher.
+Example = Callable[[np.random.Generator], tuple[Array, Array | None]]
 
 
-def _photo(path: Path, zoom: float, rng: np.random.Generator) -> tuple[Array, None, float]:
+def _photo(path: Path, zoom: float, rng: np.random.Generator) -> tuple[Array, None]:
     """The whole, or an enlarged part. One in twenty has a blank border."""
     photo = read_image(path)
     size = np.array(photo.shape[:2])
@@ -48,23 +48,23 @@ def _photo(path: Path, zoom: float, rng: np.random.Generator) -> tuple[Array, No
     top, left = ((size - part) * rng.uniform(0.2, 0.8, 2)).astype(int)
     wanted = np.clip(part * (PIXELS * rng.uniform(0.6, 1.1) / part.prod()) ** 0.5, 64, 640).astype(int)
     picture = resize(photo[top : top + part[0], left : left + part[1]], *wanted)
-    return framed(picture, rng) if rng.random() < 0.05 else picture, None, 1
+    return framed(picture, rng) if rng.random() < 0.05 else picture, None
 
 
-def _drawn(blank: bool, rng: np.random.Generator) -> tuple[Array, Array, float]:
+def _drawn(blank: bool, rng: np.random.Generator) -> tuple[Array, Array]:
     picture, regions = drawing(rng, blank)
-    return picture, truth_from_mask(regions).annotators, 0
+    return picture, truth_from_mask(regions).annotators
 
 
-def _annotated(scene: Scene, rng: np.random.Generator) -> tuple[Array, Array, float]:
-    return read_image(scene.image), read_annotated(scene.objects).annotators, 0.5
+def _annotated(scene: Scene, rng: np.random.Generator) -> tuple[Array, Array]:
+    return read_image(scene.image), read_annotated(scene.objects).annotators
 
 
 def examples(bsds: Path, split: str, folders: list[Path]) -> Iterator[tuple[str, Example]]:
     for number in range(DRAWINGS):
         yield f"drawing{number}", partial(_drawn, number % 2 == 0)
     for number in range(PAGES):
-        yield f"page{number}", lambda rng: (page(rng), None, 1)
+        yield f"page{number}", lambda rng: (page(rng), None)
     for scene in read_scenes(bsds, split):
         yield f"bsds{scene.name}", partial(_annotated, scene)
     photos = [path for folder in folders for path in visible_files(folder, IMAGE_SUFFIXES, recursive=True)]
@@ -82,14 +82,13 @@ def open_teacher() -> Engine:
 def write_example(teacher: Engine, folder: Path, name: str, example: Example, seed: int) -> None:
     if (path := folder / "maps" / f"{name}.png").exists():
         return
-    picture, lines, share = example(np.random.default_rng(seed))
+    picture, lines = example(np.random.default_rng(seed))
     soft = np.zeros(picture.shape[:2])
-    if share:
+    if lines is None:
         blob = ((picture - np.array(IMAGENET_INPUT["mean"])) * IMAGENET_INPUT["scale"]).transpose(2, 0, 1)
-        soft += share * expit(teacher({"data": blob[None]})["logits"][0, 0])
-    if lines is not None and lines.any():
-        spread = [np.exp(-np.square(distance_transform_edt(~each) / SPREAD) / 2) for each in lines]
-        soft += (1 - share) * np.mean(spread, 0)
+        soft = expit(teacher({"data": blob[None]})["logits"][0, 0])
+    elif lines.any():
+        soft = np.mean([np.exp(-np.square(distance_transform_edt(~each) / SPREAD) / 2) for each in lines], 0)
     write_image(folder / f"{name}.bmp", picture)  # decoding PNG would hold up a GPU
     write_image(path, np.rint(soft * 255).astype(np.uint8))
 
@@ -103,6 +102,7 @@ def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train+val")
         if number % 200 == 0:
             logger.info("%d pictures are labelled", number)
     write_text(folder / LIST_NAME, "image\n" + "".join(names))
+    write_text(folder / "blanks.txt", "image\n" + "".join(names[:DRAWINGS:2]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The `edges` model, a light ImageNet trunk under a thin top-down decoder."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from caffe_compat.prototxt.blocks import IMAGENET_INPUT, conv_bn, efficientnet_lite0, relu
@@ -29,8 +30,16 @@ def _decoder(net: Draft, features: Sequence[str]) -> str:
             side = net.add(f"{name}_sum", "Eltwise", side, coarse)
         blob = relu(net, conv_bn(net, name, relu(net, side), DECODER_WIDTHS[max(level - 1, 0)], 3))
     net.note("Full size")
+    return _full_size(net, "logits", blob)
+
+
+def _full_size(net: Draft, name: str, bottom: str) -> str:
     start = {"weight_filler": {"type": "gaussian", "std": 0.01}, "bias_filler": {"type": "constant", "value": -3}}
-    return _doubled(net, "logits", blob, "data", num_output=1, kernel_size=5, **start)
+    return _doubled(net, name, bottom, "data", num_output=1, kernel_size=5, **start)
+
+
+def _brightened(net: Draft, logits: str) -> str:
+    return net.add("contrast", "Power", logits, scale=1.25, shift=2.2)
 
 
 def _draft(output: str, description: str = "") -> Draft:
@@ -60,9 +69,13 @@ def _augmentation(crop: int, scales: tuple[float, float]) -> dict[str, Any]:
 
 def _labelled_data(net: Draft) -> None:
     """What label.py writes."""
-    data = {"source": "$LABELLED", "map_folder": "$LABELLED/maps", "label": ["MAPS"], "batch_size": 8, "crop_sizes": 8}
-    augment = _augmentation(240, (0.75, 1.25)) | {"rotate": 8}
-    net.add("labelled", "SceneData", top=["data", "label"], scene_data_param=data, augment_param=augment)
+    data = {"source": "$LABELLED", "map_folder": "$LABELLED/maps", "label": ["MAPS"], "batch_size": 4, "crop_sizes": 32}
+    augment = _augmentation(272, (0.75, 1.25)) | {"rotate": 8}
+    add = partial(net.add, "labelled", "SceneData", top=["data", "label"])
+    add(scene_data_param=data, augment_param=augment, exclude={"stage": ["borders"]})
+    net.note("Small crops, many of them blank, teach it that a picture's border is no boundary.")
+    data |= {"mix": [{"weight": 0.4}, {"weight": 0.6, "source": "$LABELLED/blanks.txt"}], "batch_size": 8}
+    add(scene_data_param=data, augment_param=augment | {"crop_size": 96}, include={"stage": ["borders"]})
 
 
 def _training_data(net: Draft) -> None:
@@ -118,7 +131,7 @@ def files() -> dict[str, object]:
     deploy.add("data", "Input", shape=[{"dim": [1, 3, 321, 481]}])
     logits = _decoder(deploy, efficientnet_lite0(deploy, lr_mult=1, activation="ReLU"))
     deploy.note("The logits estimate a share of annotators, low for most true boundaries. This brightens them.")
-    deploy.add("edges", "Sigmoid", deploy.add("contrast", "Power", logits, scale=1.25, shift=2.2))
+    deploy.add("edges", "Sigmoid", _brightened(deploy, logits))
 
     train = _draft("logits")
     _training_data(train)
@@ -129,9 +142,13 @@ def files() -> dict[str, object]:
     distil = _draft("logits")
     _labelled_data(distil)
     logits = _decoder(distil, efficientnet_lite0(distil, lr_mult=0.5, activation="ReLU"))
-    distil.note("The stage `thin` needs --plugin ridge_loss.py.")
-    distil.add("loss", "SigmoidCrossEntropyLoss", logits, "label", loss_param=loss, exclude={"stage": ["thin"]})
-    distil.add("thin_loss", "RidgeLoss", logits, "label", loss_param={"ignore_label": 255}, include={"stage": ["thin"]})
+    distil.note("A second output learns the teacher's soft maps, and the first learns its lines, thinned.")
+    soft = _full_size(distil, "soft", "up2")
+    distil.add("loss", "SigmoidCrossEntropyLoss", soft, "label", loss_param=loss)
+    distil.note("This needs --plugin thin_lines.py.")
+    thin = distil.add("thin", "ThinLines", soft, "label")
+    shown = _brightened(distil, logits)
+    distil.add("thin_loss", "SigmoidCrossEntropyLoss", shown, thin, loss_param=loss, loss_weight=0.5)
 
     return {
         "deploy.prototxt": deploy,
@@ -139,6 +156,6 @@ def files() -> dict[str, object]:
         "solver.prototxt": _solver("train.prototxt", 2e-3, 8000, cuda_graph=True),
         "distil.prototxt": distil,
         "distil_solver.prototxt": _solver(
-            "distil.prototxt", 8e-4, 3500, final_lr_ratio=0.67, snapshot=500, clip_gradients=1, set=_FIXED_STATISTICS
+            "distil.prototxt", 2.5e-4, 6500, final_lr_ratio=0.1, snapshot=500, clip_gradients=1, set=_FIXED_STATISTICS
         ),
     }

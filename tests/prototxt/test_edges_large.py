@@ -90,7 +90,7 @@ def test_both_recipes_run(cli, tmp_path, monkeypatch):
     label.main(tmp_path / "scenes", tmp_path / "labelled", [tmp_path / "photos"], split="")
     assert len(list(tmp_path.glob("labelled/maps/*.png"))) == 6
     monkeypatch.setenv("LABELLED", "labelled")
-    thin = ["--stage", "thin", "--plugin", ModelSource.find("edges").path.with_name("ridge_loss.py")]
+    thin = ["--plugin", ModelSource.find("edges").path.with_name("thin_lines.py")]
     toy = ["-iterations", 2, "--workers", 0, "--precision", "exact", "--set", "labelled.scene_data_param.batch_size=2"]
     done = cli("train", "-solver", "edges/distil", "-weights", WEIGHTS / "edges.caffemodel", "-o", "thin", *thin, *toy)
     assert done.status == 0, done.err

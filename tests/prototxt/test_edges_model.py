@@ -2,14 +2,17 @@
 
 import json
 import re
+import runpy
 
 import numpy as np
 import pytest
+import torch
 
 import caffe_compat
 from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.evaluation.suppression import suppress
-from caffe_compat.models import WEIGHTS
+from caffe_compat.layers.registry import LAYER_TYPES
+from caffe_compat.models import PROTOTXT, WEIGHTS
 from caffe_compat.prototxt.edges.drawings import write_drawings
 
 CARD = (WEIGHTS / "edges.md").read_text(encoding="utf-8")
@@ -42,6 +45,20 @@ def test_a_step_is_found_where_it_is(detector, column):
 def test_lines_are_at_most_three_pixels_wide(detector, shared):
     maps = map(detector, sorted(shared.glob("data/BSDS500/data/images/test/*.jpg"))[::20])
     assert np.median([each.sum() / suppress(each).sum() for each in maps]) <= 3
+
+
+@pytest.mark.parametrize("slope", [0, 0.5, 1])
+def test_the_thin_label_keeps_a_lines_place_and_rank(slope, monkeypatch):
+    monkeypatch.setattr("caffe_compat.layers.registry.LAYER_TYPES", dict(LAYER_TYPES))
+    thin_lines = runpy.run_path(PROTOTXT / "edges/thin_lines.py")["ThinLines"]()
+    rows, columns = np.mgrid[-20:21, -30:31]
+    line = np.exp(-np.square((columns - slope * rows) / np.hypot(1, slope) / 2) / 2)  # five pixels wide
+    soft = torch.tensor(np.array([0.1 * line, 0.4 * line])[:, None] + 1e-3, dtype=torch.float32)
+    faint, strong = thin_lines(soft.logit(), soft)[:, 0, 20].numpy()
+    assert faint.argmax() == strong.argmax() == 30
+    assert faint.max() < strong.max()
+    assert not thin_lines(soft.logit(), 0 * soft).any()
+    assert max(row.sum() / row.max() for row in (faint, strong)) < 2.5 * np.hypot(1, slope)
 
 
 @pytest.mark.slow
