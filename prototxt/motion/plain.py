@@ -15,7 +15,7 @@ from caffe_compat.data.augment import add_noise, log_uniform
 from caffe_compat.data.synthetic import camera
 from caffe_compat.data.synthetic.photos import find_photos
 from caffe_compat.data.synthetic.render import Rendering, render
-from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
+from caffe_compat.data.synthetic.scenes import Synthesizer, moving_mask, write_scenes
 from caffe_compat.data.synthetic.subjects import SubjectSceneBuilder
 from caffe_compat.media import Array
 
@@ -47,14 +47,14 @@ def _in_blocks(rng: np.random.Generator, frame: Array, strength: float) -> Array
 class _Synthesizer(Synthesizer):
     def scene(self, index: int) -> Rendering:
         rng = np.random.default_rng([self.seed, index])
-        layers = _Builder(rng, self.size, self.library, self.difficulty, self.effects).layers
-        scene = render(layers, self.size, camera.shutter(rng), False)
+        built = _Builder(rng, self.size, self.library, self.difficulty, self.effects)
+        scene = render(built.layers, self.size, camera.shutter(rng), False)
         gain, noise = log_uniform(rng, 0.4, 1), log_uniform(rng, 0.4, 3)
         exposed = (cv2.convertScaleAbs(frame, alpha=gain * np.exp(rng.normal(0, 0.025))) for frame in scene.frames)
         frames = camera.encoded(rng, [add_noise(frame, noise, int(rng.integers(1 << 30))) for frame in exposed])
         strength = log_uniform(rng, 0.3, 2.5)
         frames = [_in_blocks(rng, frame, strength) for frame in frames]
-        return replace(scene, frames=frames, moving=scene.objects > 0)
+        return replace(scene, frames=frames, moving=moving_mask(scene, built))
 
 
 def main(subjects: Path, folder: Path, count: int = 400) -> None:

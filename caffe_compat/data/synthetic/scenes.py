@@ -57,10 +57,10 @@ class Synthesizer:
         built = kind(rng, self.size, self.library, self.difficulty, self.effects)
         scene = render(built.layers, self.size, camera.shutter(rng) if self.effects else 0, self.previous)
         frames = camera.film(rng, scene.frames) if self.effects else scene.frames
-        return replace(scene, frames=frames, moving=_moving(scene, built))
+        return replace(scene, frames=frames, moving=moving_mask(scene, built))
 
 
-def _moving(scene: Rendering, built: SceneBuilder) -> Array:
+def moving_mask(scene: Rendering, built: SceneBuilder) -> Array:
     points = np.stack(np.meshgrid(*(np.arange(0, side, 4) for side in scene.objects.shape[::-1])), -1)
     own_speed = np.linalg.norm(points + scene.flow[::4, ::4] - built.camera.forwards(points), axis=-1)
     owners = scene.objects[::4, ::4]
