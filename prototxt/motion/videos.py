@@ -1,7 +1,8 @@
 """`python -m caffe_compat.prototxt.motion.videos SOURCE FOLDER` lays out DAVIS 2016's training videos for the recipes.
 
 SOURCE is DAVIS, or a folder with videos/NAME.mp4 and Annotations/NAME/. FOLDER gets DAVIS's layout, with the splits
-`train` and `heldout`. Choices are made on heldout.txt, which lists every eighth frame of the latter.
+`train` and `heldout`. Choices are made on heldout.txt, which lists every eighth frame of the latter. train.txt lists
+every fifth of the former.
 """
 
 from collections.abc import Iterable, Iterator
@@ -45,12 +46,12 @@ def main(source: Path, folder: Path, height: int = 480) -> None:
         return name
 
     names = list(in_threads(write, _frames(source)))
-    for split, held in (("train", False), ("heldout", True)):
+    for split, held, step in (("train", False, 5), ("heldout", True, 8)):
         listed = "".join(f"{name}\n" for name in names if (name in HELD_OUT) == held)
         write_text(folder / f"ImageSets/480p/{split}.txt", listed)
-    scenes = [scene for scene in read_scenes(folder, "heldout") if scene.next_image][::8]
-    rows = (f"{scene.image} {scene.next_image} {scene.motion[0].path}\n" for scene in scenes)
-    write_text(folder / "heldout.txt", "image next_image mask\n" + "".join(rows).replace(f"{folder}/", ""))
+        scenes = [scene for scene in read_scenes(folder, split) if scene.next_image][::step]
+        rows = (f"{scene.image} {scene.next_image} {scene.motion[0].path}\n" for scene in scenes)
+        write_text(folder / f"{split}.txt", "image next_image mask\n" + "".join(rows).replace(f"{folder}/", ""))
 
 
 if __name__ == "__main__":
