@@ -52,7 +52,7 @@ def fit_narrow_encoder(vgg: Weights, widths: Mapping[str, int], pictures: Tensor
 def fit_narrow_hed(hed: Weights, widths: Sequence[int], pictures: Tensor, scale: float) -> Weights:
     """HED with `widths` channels in its stages, by the same method, for inputs that are `scale` times HED's.
 
-    `pictures` are as HED takes them. The side outputs are fitted to HED's, and their weighted sum is kept.
+    `pictures` are as HED takes them. The side outputs are fitted to HED's, and their enlarging and sum are kept.
     """
 
     def layer(name: str, channels: int = 1) -> list[Tensor]:
@@ -69,6 +69,7 @@ def fit_narrow_hed(hed: Weights, widths: Sequence[int], pictures: Tensor, scale:
 
     wide, narrow = pictures, pictures * scale
     result = Weights({"new-score-weighting": [blob.numpy() for blob in layer("new-score-weighting")]}, hed.origin)
+    result.blobs.update({name: blobs for name, blobs in hed.blobs.items() if name.startswith("upsample_")})
     for stage, (count, width) in enumerate(zip(VGG16_CONVOLUTIONS, widths, strict=True), 1):
         for name in (f"conv{stage}_{index + 1}" for index in range(count)):
             filters, bias = layer(name, width)

@@ -31,9 +31,7 @@ def test_a_narrowed_hed_draws_what_caffe_draws_with_the_wide_one(shared, tmp_pat
     write_weights(weights := tmp_path / "narrow.caffemodel", narrow)
     (tmp_path / "net.prototxt").write_text(str(stream("data", build)))
     picture = shared / "hed/expected/landscape.png"
-    found = caffe_compat.Detector(caffe_compat.ModelSource.find(tmp_path / "net.prototxt", weights, partial=True))(
-        picture
-    )
+    found = caffe_compat.Detector(caffe_compat.ModelSource.find(tmp_path / "net.prototxt", weights))(picture)
     expected = np.load(picture.with_suffix(".npz"))["sigmoid-fuse"]
     assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.7
     # Weights that have the width are taken as they are, without pictures.
