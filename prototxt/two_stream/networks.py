@@ -52,9 +52,11 @@ class Build:
     like_hed: bool = True
     """Keeps the pad, input range and rates that HED's weights need."""
     balanced: bool = True
-    """HED's class-balanced loss and the thesis's augmentation. Otherwise plain cross-entropy on soft lines."""
+    """HED's class-balanced loss. Otherwise plain cross-entropy on soft lines."""
     pad_flow: bool = True
     """Zeros around raw flow look like a boundary. Without them, the second convolution pads for both."""
+    light_augmentation: bool = False
+    """Flips and mild changes of colour, in place of the thesis's augmentation."""
 
     @property
     def widths(self) -> list[int]:
@@ -78,7 +80,7 @@ FULL = Build()
 
 def narrow_build(width: float) -> Build:
     """The settings with which a narrow network learns in minutes."""
-    return Build(width, like_hed=False, balanced=False, pad_flow=False)
+    return Build(width, like_hed=False, balanced=False, pad_flow=False, light_augmentation=True)
 
 
 class _Draft(Draft):
@@ -103,6 +105,7 @@ def _start(name: str, comment: str, inputs: Sequence[str], build: Build) -> _Dra
     net.note()
     shapes = [{"dim": [1, _ROLES[each][1], 436, 1024]} for each in inputs]
     net.add("inputs", "Input", top=inputs, shape=shapes, include=_DEPLOYED)
+    augmentation = LIGHT_AUGMENTATION if build.light_augmentation else THESIS_AUGMENTATION
     for rule, label, place in (
         ("not_stage", "MOTION_BOUNDARIES", {"source": "MPI-Sintel", "split": "clean"}),
         ("stage", "OBJECT_BOUNDARIES", {"source": "VSB100"}),
@@ -116,7 +119,7 @@ def _start(name: str, comment: str, inputs: Sequence[str], build: Build) -> _Dra
             top=[*inputs, "label"],
             include={"phase": "TRAIN", rule: ["objects"]},
             scene_data_param=data | {"batch_size": 10},
-            augment_param={"crop_size": 320, **(THESIS_AUGMENTATION if build.balanced else LIGHT_AUGMENTATION)},
+            augment_param={"crop_size": 320, **augmentation},
         )
         tested: dict[str, Any] = {"phase": "TEST", "stage": ["val"], "not_stage": []}
         tested[rule] = [*tested[rule], "objects"]

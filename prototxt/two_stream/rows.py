@@ -11,6 +11,7 @@ from caffe_compat.studies.two_stream.runs import (
     FOREST,
     HED,
     NARROWED,
+    UNTUNED,
     Cell,
     Lesson,
     Plan,
@@ -100,7 +101,7 @@ def table_cells(plan: Plan) -> Iterator[Cell]:
     best, usual, worst = plan.flows
     single: list[tuple[str, str, str, float | None]] = [
         ("FlowMB", FLOWMB, usual, 0.594),
-        ("HED (RGB)", HED, "", 0.386),
+        ("HED (RGB)", UNTUNED if plan.differences and not plan.edges else HED, "", 0.386),
         ("Spatial stream, fine-tuned", "spatial_continued", "", None),
         ("Flow", "dynamic_flow_continued", usual, 0.573),
         ("Flow, no curriculum", "dynamic_direct_continued", usual, None),

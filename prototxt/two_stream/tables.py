@@ -1,6 +1,7 @@
 """Reruns the thesis's Tables 5.1 to 5.3: python -m caffe_compat.prototxt.two_stream.tables --help"""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -9,16 +10,18 @@ import typer
 
 from caffe_compat.converters.weights.stored import Weights
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.prototxt.two_stream import factors
 from caffe_compat.prototxt.two_stream.networks import FULL, narrow_build, network_files
 from caffe_compat.prototxt.two_stream.rows import FIGURE, table_cells, table_trainings
 from caffe_compat.studies.command import Device, Jobs, Output, run_command
 from caffe_compat.studies.results import Scores, markdown_table, mean_and_spread, read_scores, write_tables
-from caffe_compat.studies.two_stream.runs import DIFFERENCES, HED, NARROWED, Cell, Data, Plan
+from caffe_compat.studies.two_stream.runs import DIFFERENCES, HED, NARROWED, UNTUNED, Cell, Data, Plan
 
 TITLES = {
     "5.1": "Table 5.1: motion boundaries",
     "5.2": "Table 5.2: residual fusion on three qualities of flow",
     "5.3": "Table 5.3: object boundaries",
+    factors.TABLE: "One setting changed at a time",
 }
 
 
@@ -34,7 +37,8 @@ def markdown(results: Mapping[Cell, Scores]) -> str:
             figures = [f"{seeds[0].thesis:.3f}" for seeds in found if seeds and seeds[0].thesis]
             ours = (mean_and_spread([results[cell]["annotator_mAP"] for cell in seeds], 3) for seeds in found)
             rows.append([row, *ours, ", ".join(figures if table == "5.3" else figures[:1])])
-        lines += [f"### {TITLES[table]}", "", markdown_table(["mAP", *map(str, tests), "Thesis"], rows)]
+        header = ["mAP", *map(str, tests), *["Thesis"] * (table != factors.TABLE)]
+        lines += [f"### {TITLES[table]}", "", markdown_table(header, (row[: len(header)] for row in rows))]
     return "\n".join(lines)
 
 
@@ -113,12 +117,18 @@ def command(
     plan = Plan(flows, *sets, pictures, forest, video, seeds, narrowed=bool(hed), differences=not as_it_is)
     starts: dict[str, Callable[[], Weights]] = {DIFFERENCES: partial(flow_differences, build)}
     if hed and not as_it_is:
-        starts[NARROWED if edges else HED] = partial(narrowed_hed, hed, build, *(pictures or plan.motion_train))
+        for name, form in ((NARROWED if edges else HED, build), (UNTUNED, replace(build, balanced=True))):
+            starts[name] = partial(narrowed_hed, hed, form, *(pictures or plan.motion_train))
     study = Study(
         plan, output, width, hed.absolute() if hed and as_it_is else None, iterations, crop, seed, device, batch
     )
-    cells, trainings = list(table_cells(plan)), table_trainings(plan)
-    study.run(network_files(build), starts, trainings, cells, jobs)
+    cells, trainings, networks = list(table_cells(plan)), table_trainings(plan), network_files(build)
+    if not as_it_is:  # at full width, the settings are the thesis's already
+        more_trainings, more_cells = factors.factor_table(plan, trainings)
+        trainings += more_trainings
+        cells += more_cells
+        networks |= factors.factor_networks(build)
+    study.run(networks, starts, trainings, cells, jobs)
     write_tables(output, markdown({cell: read_scores(study.scores_file(cell)) for cell in cells}))
     shown = [next(each for each in trainings if each.name == name) for name in FIGURE]
     study.draw(Data.parse(figure or motion_test[0]), flows[1], shown)

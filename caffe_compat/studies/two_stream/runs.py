@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 HED, FLOWMB, FOREST = "hed", "flowmb", "forest"
 NARROWED, DIFFERENCES = "narrowed", "differences"
 """Weights that are made without training: HED at the study's width, and a first layer for raw flow."""
+UNTUNED = "untuned"
+"""HED at the study's width, to be scored. The start of a training is softened below the scorer's lowest threshold."""
 
 
 class Data(NamedTuple):
@@ -54,6 +56,8 @@ class Training:
     freeze: Sequence[str] = ()
     repeat: int = 0
     """Added to the study's seed."""
+    crop_divisor: int = 1
+    """Divides the side of the crops. The batch grows to hold as many pixels."""
 
     @property
     def is_fusion(self) -> bool:

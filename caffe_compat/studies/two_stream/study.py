@@ -104,8 +104,9 @@ class Study:
             {"name": f"lesson{number}", "solver": {"set": _data_changes(lesson, "objects" in training.stages)}}
             for number, lesson in enumerate(training.lessons, 1)
         ]
-        changes = ["hold_out=0", "source=", "split=", f"batch_size={self.batch}"]
-        changes = [*(f"scene_data_param.{each}" for each in changes), f"augment_param.crop_size={self.crop}"]
+        batch, crop = self.batch * training.crop_divisor**2, self.crop // training.crop_divisor
+        changes = ["hold_out=0", "source=", "split=", f"batch_size={batch}"]
+        changes = [*(f"scene_data_param.{each}" for each in changes), f"augment_param.crop_size={crop}"]
         return pb.SolverParameter(
             net=f"../{training.network}.prototxt",
             train_state={"stage": training.stages},

@@ -1,12 +1,14 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from caffe_compat.media.images import read_image
+from caffe_compat.prototxt.two_stream.factors import factor_table
 from caffe_compat.prototxt.two_stream.rows import table_cells, table_trainings
 from caffe_compat.prototxt.two_stream.tables import markdown
-from caffe_compat.studies.two_stream.runs import FLOWMB, HED, Cell, Data, Plan
+from caffe_compat.studies.two_stream.runs import FLOWMB, HED, UNTUNED, Cell, Data, Plan
 
 COMMAND = [sys.executable, "-m", "caffe_compat.prototxt.two_stream.tables"]
 SETS = [Data("easy"), Data("hard"), Data("real")]
@@ -34,6 +36,24 @@ def test_each_fusion_has_three_seeds():
     assert all(found == [0, 1, 2] for found in seeds.values())
 
 
+def test_the_row_of_a_narrowed_hed_is_not_the_softened_start():
+    plan = replace(PLAN, edges=None, narrowed=True)
+    assert {cell.training for cell in table_cells(plan) if cell.row == "HED (RGB)"} == {UNTUNED}
+
+
+def test_each_factor_changes_one_setting():
+    trainings = table_trainings(replace(PLAN, motion_video=Data("video")))
+    direct = vars(next(each for each in trainings if each.name == "dynamic_direct"))
+    changed = {
+        each.name.removeprefix("factor_"): {key for key, value in vars(each).items() if value != direct[key]} - {"name"}
+        for each in factor_table(PLAN, trainings)[0]
+        if not each.is_fusion
+    }
+    assert changed.pop("all") == {"network", "starts", "lessons", "crop_divisor"}
+    assert changed.pop("padded") == {"network", "starts"}
+    assert len(changed) == 8 and all(len(keys) == 1 for keys in changed.values())
+
+
 def test_a_table_gives_the_mean_and_the_spread():
     results = {Cell("5.1", "RF", f"seed{n}", Data("test"), "dis", 0.744): {"annotator_mAP": n / 10} for n in (1, 2, 3)}
     results[Cell("5.1", "FlowMB", FLOWMB, Data("test"), "dis")] = {"annotator_mAP": 0.25}
@@ -57,4 +77,5 @@ def test_the_quick_form_makes_the_tables_and_the_figure_and_resumes(tmp_path):
     assert all(0 < float(row[1].split(" ± ")[0]) <= 1 and "±" in row[1] for row in rows)
     seeds = [(tmp_path / f"residual_flow_seed{n}/model.caffemodel").read_bytes() for n in (1, 2)]
     assert seeds[0] != seeds[1]
+    assert "| The last six together | 0." in first.stdout
     assert read_image(tmp_path / "figure.png").shape == (2 * 52, 3 * 68, 3)
