@@ -69,8 +69,10 @@ SHORTER = {
     "docs/papers/thesis.md": {
         "train -solver": f"train {_ONE_STEP} {_TINY_SAMPLE} --set lr_policy=fixed -solver",
         "-n $3": "-n 3",
-        "--width 320 --height 224": "--width 128 --height 96",
-        "--width 0.125 --iterations 1000 --crop 80": "--width 0.03 --iterations 1 --crop 32 --batch 1 --seeds 1",
+        "--format jpg": "--format jpg --width 128 --height 96",
+        "DAVIS videos": "DAVIS videos --height 96",
+        "videos/train.txt": "DAVIS:train",  # the stand-in's videos have one mask each
+        "0.125 --iterations 1000 --batch 4 --crop 160": "0.03 --iterations 1 --batch 1 --crop 32 --seeds 1",
         " --forest motion_forest.caffemodel": "",  # forest.md grows and scores one
     },
     "docs/papers/segmentation.md": {
