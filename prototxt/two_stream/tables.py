@@ -31,13 +31,14 @@ def markdown(results: Mapping[Cell, Scores]) -> str:
     for table in dict.fromkeys(cell.table for cell in cells):
         own = [cell for cell in cells if cell.table == table]
         tests = list(dict.fromkeys(cell.test for cell in own))
-        rows = []
+        header, rows = ["mAP", *map(str, tests)], []
+        if any(cell.thesis for cell in own):
+            header.append("Thesis")
         for row in dict.fromkeys(cell.row for cell in own):
             found = [[cell for cell in own if (cell.row, cell.test) == (row, test)] for test in tests]
             figures = [f"{seeds[0].thesis:.3f}" for seeds in found if seeds and seeds[0].thesis]
             ours = (mean_and_spread([results[cell]["annotator_mAP"] for cell in seeds], 3) for seeds in found)
             rows.append([row, *ours, ", ".join(figures if table == "5.3" else figures[:1])])
-        header = ["mAP", *map(str, tests), *["Thesis"] * (table != factors.TABLE)]
         lines += [f"### {TITLES[table]}", "", markdown_table(header, (row[: len(header)] for row in rows))]
     return "\n".join(lines)
 
