@@ -279,7 +279,11 @@ class Net(nn.Module):
                 hint = suggest(name, known) or f" There are {listing(known)}."
                 raise CaffeCompatError(f"{self.definition.origin}: no {kind} {name!r}.{hint}")
 
-    def forward(self, inputs: Mapping[str, Tensor] | None = None, /, **named: Tensor) -> dict[str, Tensor]:
+    def forward(self, inputs: Mapping[str, Tensor] | Tensor | None = None, /, **named: Tensor) -> dict[str, Tensor]:
+        if inputs is not None and not isinstance(inputs, Mapping):
+            if len(self.inputs) != 1:
+                raise CaffeCompatError(f"{self.definition.origin}: give the inputs by name: {listing(self.inputs)}")
+            inputs = dict.fromkeys(self.inputs, inputs)
         given = {name: torch.as_tensor(blob) for name, blob in {**(inputs or {}), **named}.items()}
         if torch.compiler.is_compiling() or sum(blob.numel() for blob in given.values()) < _WORTH_LAYING_OUT:
             return self.run(given)

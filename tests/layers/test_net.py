@@ -217,6 +217,15 @@ def test_a_data_layers_tops_are_inputs(kind, settings, shapes):
     assert net(x=-torch.ones(1, 1, 2, 2))["y"].sum() == 0
 
 
+def test_only_a_sole_input_needs_no_name():
+    one, two = (
+        build(layer("Input", "", tops, "input_param { shape { dim: 2 } }") + layer("ReLU")) for tops in ("x", "x label")
+    )
+    assert one(torch.tensor([-1.0, 2]))["y"].tolist() == [0, 2]
+    with pytest.raises(CaffeCompatError, match=r"by name: .*x.*label"):
+        two(torch.zeros(2))
+
+
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32), (5, 41, 41)])
 def test_weights_tell_the_size_that_a_data_layer_leaves_open(shape, tmp_path):
     text = layer("Convolution", "x", "c", "convolution_param { num_output: 2 kernel_size: 5 stride: 2 }")
