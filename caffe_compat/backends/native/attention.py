@@ -12,10 +12,10 @@ from caffe_compat.backends.native.products import Block, accumulate
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Pointer, Value
 from caffe_compat.graph.ops import Attention, LayerNorm
 
-# Abramowitz and Stegun's formula 7.1.26 for the error function, which is within 1.5e-7.
-_ERF_SCALE, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 # A multiple of every block's rows.
 _KEYS_IN_CHUNK = 72
+# So many share the reading of a chunk. A multiple of every block's width.
+_MOST_QUERIES = 192
 
 
 class _RowJob(NamedTuple):
@@ -23,30 +23,13 @@ class _RowJob(NamedTuple):
 
     source: Picture
     result: Picture
-    # A LayerNorm's scales, and then its shifts.
+    # The scales, and then the shifts.
     weights: Array
-
-
-def gelu(plan: Plan, result: Floats, x: Floats) -> None:
-    kernel = compiled(_gelu, plan.target, x.shape[2] % plan.target.lanes != 0)
-    plan.launch(kernel, len(x), _RowJob(plan.channels_last(x), result, result))
 
 
 def layer_norm(op: LayerNorm, plan: Plan, result: Floats, x: Floats) -> None:
     kernel = compiled(_layer_norm, plan.target, op.eps, x.shape[2] % plan.target.lanes != 0)
     plan.launch(kernel, len(x), _RowJob(plan.channels_last(x), result, np.concatenate([op.scale, op.shift])))
-
-
-def _gelu(code: Code, job: _RowJob, ragged: bool) -> None:
-    with code.loop(job.source.columns) as column, code.loop(job.source.channels, step=code.lanes) as at:
-        source, result = (each.at(code.task, column.index) + at.index for each in (job.source, job.result))
-        count = job.source.channels - at.index if ragged else None
-        x = code.load(source, count)
-        size = code.magnitude(x)
-        t, tail = code.splat(1) / (size * (_ERF_SCALE / math.sqrt(2)) + 1), code.splat(0)
-        for term in _ERF_TERMS:
-            tail = (tail + term / 2) * t
-        code.store(result, x.at_least(0) - size * tail * code.exp(x * x * -0.5), count)
 
 
 def _layer_norm(code: Code, job: _RowJob, eps: float, ragged: bool) -> None:
@@ -84,15 +67,18 @@ class _AttentionJob(NamedTuple):
     wide: Number
     across: Number
     parts: Number
+    # The queries in a part, in whole blocks.
+    width: Number
 
 
 def attend(op: Attention, plan: Plan, result: Floats, queries: Floats, memory: Floats) -> None:
     ((down, across), sides), depth, target = op.windows(memory.shape[:2]), queries.shape[2] // op.heads, plan.target
     count = math.prod(sides) // op.query_stride**2
     block = Block.for_channels(min(count, target.registers // 8 * target.lanes), target)
-    parts = -(-count // block.width)
+    parts = -(-count // _MOST_QUERIES)
+    width = -(-count // (parts * block.width)) * block.width
     arrays = (plan.channels_last(queries), plan.channels_last(memory), np.zeros(memory.shape[2], np.float32), result)
-    job = _AttentionJob._make((*arrays, *sides, across, parts))
+    job = _AttentionJob._make((*arrays, *sides, across, parts, width))
     kernel = compiled(_attend, target, op.heads, depth, op.query_stride, block, Block.for_channels(depth, target))
     plan.launch(kernel, down * across * op.heads * parts, job)
 
@@ -106,56 +92,60 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
     part, head, window = code.task % job.parts, code.task // job.parts % heads, code.task // job.parts // heads
     top, left, keys = window // job.across * job.tall, window % job.across * job.wide, job.tall * job.wide
     channels, width, vectors = heads * depth, block.width, range(0, block.width, code.lanes)
-    # In scratch memory: the queries as columns, each query's sums, a row of factors, and a row of scores for each key.
-    columns, sums = code.scratch, code.scratch + depth * width
-    factors = sums + depth * (width + out.rows)
-    scores = factors + (width + LINE)
-    sources, targets, spare = code.table(2 * _KEYS_IN_CHUNK), code.table(width), code.table(depth)
+    # In scratch memory, for all blocks: a row of factors, and a row of scores for each key. Then each block's slot.
+    factors, scores = code.scratch, code.scratch + (width + LINE)
+    slots = scores + (_KEYS_IN_CHUNK + 1) * width
+    sources, targets, spare = code.table(_KEYS_IN_CHUNK), code.table(_MOST_QUERIES), code.table(depth)
+    padded_depth = depth * (width + out.rows)
 
-    with code.loop(width) as query:
-        number, wide = part * width + query.index, job.wide // stride
+    def slot(first: Value) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+        """For a block of queries: themselves as columns, their largest scores, their totals, and their sums."""
+        columns = slots + first // width * ((depth + 2) * width + padded_depth)
+        return columns, columns + depth * width, columns + (depth + 1) * width, columns + (depth + 2) * width
+
+    with code.loop(job.width) as query:
+        number, wide, place = part * job.width + query.index, job.wide // stride, query.index % width
         y, x = top // stride + number // wide, left // stride + number % wide
         exists = (number // wide).within(job.tall // stride) & y.within(job.queries.rows)
         exists &= x.within(job.queries.columns)
         code.put(targets, query.index, exists.choose(job.result.at(y, x) + head * depth, spare))
         source = exists.choose(job.queries.at(y, x) + head * depth, job.zeros)
+        columns, largest, totals, sums = slot(query.index)
+        code.store(largest + place // code.lanes * code.lanes, code.splat(-math.inf))
+        code.store(totals + place // code.lanes * code.lanes, code.splat(0))
         with code.loop(depth, step=code.lanes) as channel:
-            code.store(sums + (query.index * depth + channel.index), code.splat(0))
+            code.store(sums + (place * depth + channel.index), code.splat(0))
             for lane in range(code.lanes):
-                code.copy_word(
-                    columns + ((channel.index + lane) * width + query.index), source + (channel.index + lane)
-                )
+                code.copy_word(columns + ((channel.index + lane) * width + place), source + (channel.index + lane))
 
-    def score(count: Value) -> None:
+    def score(count: Value, columns: Pointer) -> None:
         with code.loop(count, step=block.rows) as group:
             rows = [code.get(sources, group.index + row) for row in range(block.rows)]
-            for row in range(block.rows):
-                for line in range(0, depth, LINE):
-                    code.prefetch(rows[row] + (channels + line))
-                    code.prefetch(code.get(sources, group.index + (_KEYS_IN_CHUNK + row)) + line)
             with code.loop(depth, [code.splat(0)] * (block.rows * block.vectors)) as channel:
                 words = [row + channel.index for row in rows]
                 channel.values = accumulate(code, block, channel.values, words, columns + channel.index * width)
             for index, total in enumerate(channel.values):
                 code.store(scores + (group.index * width + index * code.lanes), total * depth**-0.5)
 
-    def exponentiate(count: Value, earlier: list[Value], totals: list[Value]) -> list[Value]:
-        """Gives the largest scores so far, and the totals of the powers."""
+    def exponentiate(count: Value, largest: Pointer, totals: Pointer) -> None:
+        earlier = [code.load(largest + lane) for lane in vectors]
         with code.loop(count, earlier) as key:
             found = (code.load(scores + (key.index * width + lane)) for lane in vectors)
             key.values = [each.at_least(best) for each, best in zip(found, key.values, strict=True)]
-        largest = key.values
-        fading = [code.exp(old - new) for old, new in zip(earlier, largest, strict=True)]
-        for lane, factor in zip(vectors, fading, strict=True):
-            code.store(factors + lane, factor)
-        with code.loop(count, list(map(Value.__mul__, totals, fading, strict=True))) as key:
+        peaks, faded = key.values, []
+        for lane, old, new in zip(vectors, earlier, peaks, strict=True):
+            code.store(largest + lane, new)
+            code.store(factors + lane, factor := code.exp(old - new))
+            faded.append(code.load(totals + lane) * factor)
+        with code.loop(count, faded) as key:
             for index, lane in enumerate(vectors):
                 place = scores + (key.index * width + lane)
-                code.store(place, power := code.exp(code.load(place) - largest[index]))
+                code.store(place, power := code.exp(code.load(place) - peaks[index]))
                 key.values[index] += power
-        return largest + key.values
+        for lane, total in zip(vectors, key.values, strict=True):
+            code.store(totals + lane, total)
 
-    def add_values(count: Value) -> None:
+    def add_values(count: Value, sums: Pointer) -> None:
         with code.loop(depth, step=out.width) as channel, code.loop(width, step=out.rows) as group:
             cells = [(group.index + row, lane) for row in range(out.rows) for lane in range(0, out.width, code.lanes)]
             places = [sums + (row * depth + channel.index + lane) for row, lane in cells]
@@ -167,21 +157,27 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
             for place, total in zip(places, key.values, strict=True):
                 code.store(place, total)
 
-    start = [code.splat(-math.inf)] * block.vectors + [code.splat(0)] * block.vectors
-    with code.loop(keys, start, step=_KEYS_IN_CHUNK) as chunk:
+    with code.loop(keys, step=_KEYS_IN_CHUNK) as chunk:
         count = (keys - chunk.index).at_most(_KEYS_IN_CHUNK)
-        with code.loop(2 * _KEYS_IN_CHUNK, [chunk.index // job.wide, chunk.index % job.wide]) as key:
+        with code.loop(_KEYS_IN_CHUNK, [chunk.index // job.wide, chunk.index % job.wide]) as key:
             y, x = key.values
             inside = (top + y).within(job.memory.rows) & (left + x).within(job.memory.columns) & (y < job.tall)
-            code.put(sources, key.index, inside.choose(job.memory.at(top + y, left + x) + head * depth, job.zeros))
+            source = inside.choose(job.memory.at(top + y, left + x) + head * depth, job.zeros)
+            code.put(sources, key.index, source)
+            for line in range(0, depth, LINE):
+                code.prefetch(source + line)
+                code.prefetch(source + (channels + line))
             wraps = (x + 1).equals(job.wide)
             key.values = [wraps.choose(y + 1, y), wraps.choose(code.integer(0), x + 1)]
-        score(count)
-        chunk.values = exponentiate(count, chunk.values[: block.vectors], chunk.values[block.vectors :])
-        add_values(count)
+        with code.loop(job.width, step=width) as first:
+            columns, largest, totals, sums = slot(first.index)
+            score(count, columns)
+            exponentiate(count, largest, totals)
+            add_values(count, sums)
 
-    for lane, total in zip(vectors, chunk.values[block.vectors :], strict=True):
-        code.store(factors + lane, code.splat(1) / total)
-    with code.loop(width) as query, code.loop(depth, step=code.lanes) as channel:
-        found = code.load(sums + (query.index * depth + channel.index)) * code.broadcast(factors + query.index)
-        code.store(code.get(targets, query.index) + channel.index, found)
+    with code.loop(job.width) as query:
+        (_, _, totals, sums), place = slot(query.index), query.index % width
+        share = code.splat(1) / code.broadcast(totals + place)
+        with code.loop(depth, step=code.lanes) as channel:
+            found = code.load(sums + (place * depth + channel.index)) * share
+            code.store(code.get(targets, query.index) + channel.index, found)

@@ -11,7 +11,7 @@ from caffe_compat.graph.ops.base import Pointwise
 from caffe_compat.schema.geometry import POINT
 from caffe_compat.schema.shapes import Shape
 
-Activation = ops.Relu | ops.Clip | ops.Sigmoid
+Activation = ops.Relu | ops.Clip | ops.Sigmoid | ops.Gelu
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ def _rule(node: Node, editor: Editor) -> str | None:
             for other in node.inputs[1:]:
                 value = editor.add(Elementwise(op, None), value, other)
             return value
-        case ops.Relu() | ops.Clip() | ops.Sigmoid() | ops.PRelu():
+        case ops.Relu() | ops.Clip() | ops.Sigmoid() | ops.Gelu() | ops.PRelu():
             takes_it = isinstance(before, Elementwise) or not isinstance(op, ops.PRelu)
             if isinstance(before, ActivatedConv | Elementwise) and before.activation is None and takes_it:
                 return editor.add(replace(before, activation=op), *its_inputs)  # type: ignore[arg-type]

@@ -19,6 +19,8 @@ from caffe_compat.schema.shapes import Shape
 
 # Its sum is unrolled.
 _WIDEST_NORM = 15
+# Whole vectors, and within scratch memory.
+_HEAD_DEPTHS = range(16, 2049, 16)
 
 
 def planner(node: Node, output: Shape, target: Target, pairs: bool) -> Planner | None:
@@ -51,11 +53,9 @@ def _for_pictures(op: ops.Op, inputs: int, output: Shape, target: Target, pairs:
             return partial(sampling.upsample, op)
         case ops.Resize():
             return partial(sampling.resize, op)
-        case ops.Gelu():
-            return attention.gelu
         case ops.LayerNorm():
             return partial(attention.layer_norm, op)
-        case ops.Attention() if output[1] // op.heads % 16 == 0:
+        case ops.Attention() if output[1] // op.heads in _HEAD_DEPTHS:
             return partial(attention.attend, op)
     return None
 

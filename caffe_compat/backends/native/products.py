@@ -1,5 +1,6 @@
 """The matrix product at the heart of both kinds of convolution, and what follows it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from caffe_compat.graph import ops
 
 # Reading a word of weights from memory takes about as long as so many multiplications.
 _READING_COST = 20
+# Abramowitz and Stegun's formula 7.1.26 for the error function, which is within 1.5e-7.
+_ERF_SCALE, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,12 @@ def activated(code: Code, activation: Activation | None, x: Value) -> Value:
         case ops.Sigmoid():
             power = code.exp(code.splat(0) - code.magnitude(x))
             return (x < 0).choose(power, 1) / (power + 1)
+        case ops.Gelu():
+            size = code.magnitude(x)
+            t, tail = code.splat(1) / (size * (_ERF_SCALE / math.sqrt(2)) + 1), code.splat(0)
+            for term in _ERF_TERMS:
+                tail = (tail + term / 2) * t
+            return x.at_least(0) - size * tail * code.exp(x * x * -0.5)
     return x
 
 
