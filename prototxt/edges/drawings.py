@@ -1,17 +1,13 @@
 """What photos lack: flat shapes, blank areas and pages of text."""
 
 import string
-from pathlib import Path
 
 import cv2
 import numpy as np
 from matplotlib import get_data_path
 from PIL import Image, ImageDraw, ImageFont
 
-from caffe_compat.data.scene_lists import LIST_NAME
-from caffe_compat.files import write_text
 from caffe_compat.media import Array
-from caffe_compat.media.images import write_image
 
 SIDE, PAGE_SIDE = 640, 384
 _FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSansMono", "DejaVuSerif", "STIXGeneral")
@@ -43,16 +39,6 @@ def drawing(rng: np.random.Generator, blank: bool) -> tuple[Array, Array]:
     """A picture of flat shapes, and their numbered regions."""
     regions = _regions(rng, 0 if blank else int(rng.integers(2, 12)))
     return _colours(rng, 256)[regions], regions
-
-
-def write_drawings(folder: Path, count: int = 200) -> None:
-    """Every second one is blank."""
-    rng, lines = np.random.default_rng(0), ["image regions"]
-    for number in range(count):
-        for suffix, picture in zip(("", "_regions"), drawing(rng, number % 2 == 0), strict=True):
-            write_image(folder / f"{number}{suffix}.png", picture)
-        lines.append(f"{number}.png {number}_regions.png")
-    write_text(folder / LIST_NAME, "\n".join(lines) + "\n")
 
 
 def page(rng: np.random.Generator) -> Array:

@@ -1,4 +1,4 @@
-"""`python -m caffe_compat.prototxt.edges.label BSDS500 FOLDER PHOTOS...` writes what distil.sh trains on.
+"""`python -m caffe_compat.prototxt.edges.label BSDS500 FOLDER PHOTOS...` writes what recipe.sh trains on.
 
 FOLDER gets pictures, the maps that `edges-large` makes of them, and their list. Running it again goes on where it
 stopped. Any folders of photos will do.
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 # The teacher knows pictures of about BSDS500's size.
 PIXELS = 321 * 481
-DRAWINGS, PAGES = 400, 60
+DRAWINGS, PAGES = 160, 40
 # The deviation of the Gaussian that spreads a known line, as in the teacher's own training.
 SPREAD = 1.2
 
@@ -40,14 +40,11 @@ SPREAD = 1.2
 Example = Callable[[np.random.Generator], tuple[Array, Array | None]]
 
 
-def _photo(path: Path, zoom: float, rng: np.random.Generator) -> tuple[Array, None]:
-    """The whole, or an enlarged part. One in twenty has a blank border."""
+def _photo(path: Path, rng: np.random.Generator) -> tuple[Array, None]:
+    """One in twenty has a blank border."""
     photo = read_image(path)
     size = np.array(photo.shape[:2])
-    part = (size / zoom).astype(int)
-    top, left = ((size - part) * rng.uniform(0.2, 0.8, 2)).astype(int)
-    wanted = np.clip(part * (PIXELS * rng.uniform(0.6, 1.1) / part.prod()) ** 0.5, 64, 640).astype(int)
-    picture = resize(photo[top : top + part[0], left : left + part[1]], *wanted)
+    picture = resize(photo, *np.clip(size * (PIXELS * rng.uniform(0.6, 1.1) / size.prod()) ** 0.5, 64, 640).astype(int))
     return framed(picture, rng) if rng.random() < 0.05 else picture, None
 
 
@@ -65,13 +62,11 @@ def examples(bsds: Path, split: str, folders: list[Path]) -> Iterator[tuple[str,
         yield f"drawing{number}", partial(_drawn, number % 2 == 0)
     for number in range(PAGES):
         yield f"page{number}", lambda rng: (page(rng), None)
-    for scene in read_scenes(bsds, split):
-        yield f"bsds{scene.name}", partial(_annotated, scene)
     photos = [path for folder in folders for path in visible_files(folder, IMAGE_SUFFIXES, recursive=True)]
     for number, path in enumerate(photos):
-        yield f"photo{number}", partial(_photo, path, 1)
-    for number, path in enumerate(photos[::2]):
-        yield f"part{number}", partial(_photo, path, 1.5 + number % 3 / 2)
+        yield f"photo{number}", partial(_photo, path)
+    for scene in read_scenes(bsds, split):
+        yield f"bsds{scene.name}", partial(_annotated, scene)
 
 
 def open_teacher() -> Engine:
@@ -93,7 +88,7 @@ def write_example(teacher: Engine, folder: Path, name: str, example: Example, se
     write_image(path, np.rint(soft * 255).astype(np.uint8))
 
 
-def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train+val") -> None:
+def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train") -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     teacher, names = open_teacher(), []
     for number, (name, example) in enumerate(examples(bsds, split, photos)):
@@ -101,8 +96,9 @@ def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train+val")
         write_example(teacher, folder, name, example, number)
         if number % 200 == 0:
             logger.info("%d pictures are labelled", number)
-    write_text(folder / LIST_NAME, "image\n" + "".join(names))
-    write_text(folder / "blanks.txt", "image\n" + "".join(names[:DRAWINGS:2]))
+    annotated = [name for name in names if name.startswith("bsds")]
+    for file, listed in ((LIST_NAME, names), ("annotated.txt", annotated), ("blanks.txt", names[:DRAWINGS:2])):
+        write_text(folder / file, "image\n" + "".join(listed))
 
 
 if __name__ == "__main__":

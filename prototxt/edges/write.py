@@ -49,8 +49,8 @@ def _draft(output: str, description: str = "") -> Draft:
     return net
 
 
-# The start has good ones, and a step then takes two thirds of the time.
-_FIXED_STATISTICS = [f"{names}.batch_norm_param.use_global_stats=true" for names in ("*bn", "*bn?")]
+# Those of the wide blobs inside the trunk's blocks, which take most of the time to measure.
+_FIXED_STATISTICS = [f"{names}.batch_norm_param.use_global_stats=true" for names in ("*bn1", "blocks.[1-5].*.bn2")]
 
 
 def _augmentation(crop: int, scales: tuple[float, float]) -> dict[str, Any]:
@@ -69,22 +69,27 @@ def _augmentation(crop: int, scales: tuple[float, float]) -> dict[str, Any]:
 
 def _labelled_data(net: Draft) -> None:
     """What label.py writes."""
-    data = {"source": "$LABELLED", "map_folder": "$LABELLED/maps", "label": ["MAPS"], "batch_size": 4, "crop_sizes": 32}
-    augment = _augmentation(272, (0.75, 1.25)) | {"rotate": 8}
+    net.note("Over half of the samples are not resampled, which would blur them.")
+    varied, annotated = _augmentation(272, (0.7, 1.45)) | {"rotate": 12}, {"source": "$LABELLED/annotated.txt"}
+    plain = {key: value for key, value in varied.items() if key not in ("scale", "stretch", "rotate")}
+    plain["photometric_share"] = 0.3
+    mix = [
+        {"weight": 0.5},
+        {"weight": 0.2, "augment_param": varied},
+        {"weight": 0.1, **annotated},
+        {"weight": 0.2, "augment_param": varied, **annotated},
+    ]
+    data = {"source": "$LABELLED", "map_folder": "$LABELLED/maps", "label": ["MAPS"], "batch_size": 8, "crop_sizes": 32}
     add = partial(net.add, "labelled", "SceneData", top=["data", "label"])
-    add(scene_data_param=data, augment_param=augment, exclude={"stage": ["borders"]})
+    add(scene_data_param=data | {"mix": mix}, augment_param=plain, exclude={"stage": ["borders"]})
     net.note("Small crops, many of them blank, teach it that a picture's border is no boundary.")
-    data |= {"mix": [{"weight": 0.4}, {"weight": 0.6, "source": "$LABELLED/blanks.txt"}], "batch_size": 8}
-    add(scene_data_param=data, augment_param=augment | {"crop_size": 96}, include={"stage": ["borders"]})
+    data |= {"mix": [{"weight": 0.4}, {"weight": 0.6, "source": "$LABELLED/blanks.txt"}]}
+    add(scene_data_param=data, augment_param=plain | {"crop_size": 96}, include={"stage": ["borders"]})
 
 
 def _training_data(net: Draft) -> None:
     # Most samples are nearly upright, like the pictures that the model will be shown.
-    mix = [
-        {"weight": 0.56, "augment_param": {"rotate": 10}},
-        {"weight": 0.4, "augment_param": {"rotate": 180}},
-        {"weight": 0.04, "source": "$DRAWINGS"},
-    ]
+    mix = [{"weight": 0.6, "augment_param": {"rotate": 10}}, {"weight": 0.4, "augment_param": {"rotate": 180}}]
     net.add(
         "bsds",
         "SceneData",
@@ -117,7 +122,6 @@ def _solver(net: str, base_lr: float, max_iter: int, **more: Any) -> str:
         base_lr=base_lr,
         weight_decay=0.05,
         max_iter=max_iter,
-        average_share=0.2,
         precision="fast",
         random_seed=1,
         display=200,
@@ -141,21 +145,21 @@ def files() -> dict[str, object]:
 
     distil = _draft("logits")
     _labelled_data(distil)
-    logits = _decoder(distil, efficientnet_lite0(distil, lr_mult=0.5, activation="ReLU"))
+    logits = _decoder(distil, efficientnet_lite0(distil, lr_mult=0.4, activation="ReLU"))
     distil.note("A second output learns the teacher's soft maps, and the first learns its lines, thinned.")
     soft = _full_size(distil, "soft", "up2")
     distil.add("loss", "SigmoidCrossEntropyLoss", soft, "label", loss_param=loss)
     distil.note("This needs --plugin thin_lines.py.")
     thin = distil.add("thin", "ThinLines", soft, "label")
     shown = _brightened(distil, logits)
-    distil.add("thin_loss", "SigmoidCrossEntropyLoss", shown, thin, loss_param=loss, loss_weight=0.5)
+    distil.add("thin_loss", "SigmoidCrossEntropyLoss", shown, thin, loss_param=loss)
 
     return {
         "deploy.prototxt": deploy,
         "train.prototxt": train,
-        "solver.prototxt": _solver("train.prototxt", 2e-3, 8000, cuda_graph=True),
+        "solver.prototxt": _solver("train.prototxt", 2e-3, 8000, average_share=0.2, cuda_graph=True),
         "distil.prototxt": distil,
         "distil_solver.prototxt": _solver(
-            "distil.prototxt", 2.5e-4, 6500, final_lr_ratio=0.1, snapshot=500, clip_gradients=1, set=_FIXED_STATISTICS
+            "distil.prototxt", 2e-3, 4750, final_lr_ratio=0.5, snapshot=500, clip_gradients=1, set=_FIXED_STATISTICS
         ),
     }

@@ -88,7 +88,7 @@ def test_both_recipes_run(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(label, "DRAWINGS", 2)
     monkeypatch.setattr(label, "PAGES", 1)
     label.main(tmp_path / "scenes", tmp_path / "labelled", [tmp_path / "photos"], split="")
-    assert len(list(tmp_path.glob("labelled/maps/*.png"))) == 6
+    assert len(list(tmp_path.glob("labelled/maps/*.png"))) == 5
     monkeypatch.setenv("LABELLED", "labelled")
     thin = ["--plugin", ModelSource.find("edges").path.with_name("thin_lines.py")]
     toy = ["-iterations", 2, "--workers", 0, "--precision", "exact", "--set", "labelled.scene_data_param.batch_size=2"]

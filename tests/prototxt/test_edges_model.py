@@ -13,7 +13,7 @@ from caffe_compat.converters.weights.formats import read_weights
 from caffe_compat.evaluation.suppression import suppress
 from caffe_compat.layers.registry import LAYER_TYPES
 from caffe_compat.models import PROTOTXT, WEIGHTS
-from caffe_compat.prototxt.edges.drawings import write_drawings
+from caffe_compat.prototxt.edges import trunk
 
 CARD = (WEIGHTS / "edges.md").read_text(encoding="utf-8")
 
@@ -70,11 +70,9 @@ def test_the_score_is_the_cards(cli, shared):
 
 
 @pytest.mark.slow
-def test_the_recipes_solver_trains_the_included_weights_further(cli, tmp_path, monkeypatch):
+def test_its_solver_trains_the_included_weights_further(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BSDS", "scenes")
-    monkeypatch.setenv("DRAWINGS", "drawings")
-    write_drawings(tmp_path / "drawings", 2)
     cli("synthesize", "-o", "scenes", "-n", 2, "--width", 96, "--height", 96, "--jobs", 1)
     changes = ("bsds.scene_data_param.split=", "bsds.scene_data_param.batch_size=2", "bsds.augment_param.crop_size=64")
     toy = ["-iterations", 3, "--workers", 0, "--precision", "exact"]
@@ -83,3 +81,21 @@ def test_the_recipes_solver_trains_the_included_weights_further(cli, tmp_path, m
     assert done.status == 0, done.err
     before, after = (read_weights(path).blobs["up2"][0] for path in (WEIGHTS / "edges.caffemodel", "tuned.caffemodel"))
     assert 0 < np.abs(after - before).max() < 0.02
+
+
+@pytest.mark.slow
+def test_the_refitted_trunk_is_nearer_to_imagenets_on_other_pictures(shared, tmp_path):
+    photos = shared / "data/BSDS500/data/images"
+    trunk.main(photos / "train", tmp_path / "trunk.caffemodel")
+    imagenet = trunk.imagenet_weights()
+    pictures = trunk.picture_batch(sorted(photos.glob("val/*.jpg"))[:4])
+
+    def features(weights, activation):
+        with torch.no_grad():
+            (found,) = trunk.trunk_net(weights, activation)(pictures).values()
+        return found
+
+    wanted, refitted = features(imagenet, "ReLU6"), read_weights(tmp_path / "trunk.caffemodel")
+    plain, fitted = ((features(each, "ReLU") - wanted).norm() for each in (imagenet, refitted))
+    assert fitted < 0.75 * plain
+    assert min(blobs[1].min() for name, blobs in refitted.blobs.items() if name.endswith("bn1")) >= 1e-4

@@ -1,0 +1,108 @@
+"""`python -m caffe_compat.prototxt.edges.trunk PHOTOS FILE` writes ImageNet's weights as `edges` needs them.
+
+They were trained with ReLU6, which stock Caffe lacks. ReLU in its place distorts their features, so each block's last
+convolution is fitted again, to give what it gave before.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import typer
+from torch import Tensor
+
+from caffe_compat.converters.weights.fitting import apply_weights, weighted_layers, weights_of
+from caffe_compat.converters.weights.formats import read_weights, write_weights
+from caffe_compat.converters.weights.stored import Weights
+from caffe_compat.errors import CaffeCompatError, import_extra
+from caffe_compat.files import visible_files
+from caffe_compat.media.images import IMAGE_SUFFIXES, read_image, resize
+from caffe_compat.net import Net
+from caffe_compat.prototxt.blocks import IMAGENET_INPUT, efficientnet_lite0
+from caffe_compat.prototxt.draft import Draft
+from caffe_compat.schema.definition import define
+from caffe_compat.schema.messages import pb
+from caffe_compat.schema.text import parse_text
+
+TRUNK = "timm/efficientnet_lite0.ra_in1k"
+_SIDE, _PICTURES, _RIDGE = 224, 32, 0.03
+
+
+def trunk_net(weights: Weights, activation: str) -> Net:
+    draft = Draft("trunk")
+    draft.add("data", "Input", shape=[{"dim": [1, 3, _SIDE, _SIDE]}])
+    efficientnet_lite0(draft, activation=activation)
+    net = Net(define(parse_text(str(draft), pb.NetParameter, "trunk"), "trunk", None))
+    apply_weights(net, weights, partial=True)
+    return net
+
+
+def _blocks(net: Net) -> list[tuple[str, str, str, str]]:
+    """For each: its prefix, its first convolution, that one's normalisation, and its last convolution."""
+    later = [name.removesuffix("conv_pwl") for name in weighted_layers(net) if name.endswith("conv_pwl")]
+    first = "blocks.0.0."
+    return [(first, "conv_stem", "bn1", f"{first}conv_pw")] + [
+        (each, f"{each}conv_pw", f"{each}bn1", f"{each}conv_pwl") for each in later
+    ]
+
+
+def _rows(maps: Tensor) -> Tensor:
+    return maps.movedim(1, -1).flatten(0, -2)
+
+
+@torch.no_grad()
+def without_relu6(weights: Weights, pictures: Tensor) -> Weights:
+    original, net = trunk_net(weights, "ReLU6"), trunk_net(weights, "ReLU")
+    layers = weighted_layers(net)
+    for block, widening, widening_norm, projection in _blocks(net):
+        depthwise, top = f"{block}conv_dw", f"{block}sum" if f"{block}sum" in net.shapes else projection
+        depthwise_norm, last_norm = (f"{block}bn{number - (widening == 'conv_stem')}" for number in (2, 3))
+        filters = layers[projection].blobs[0][:, :, 0, 0]
+
+        # A dead channel has next to no variance, so it would blow up in training. It becomes a copy of a much
+        # clipped one that gives only the excess over 6, which the fit can then take off. If too few are clipped,
+        # the excess over 1 at least differs from the original.
+        variances = torch.minimum(layers[widening_norm].blobs[1], layers[depthwise_norm].blobs[1])
+        dead = (variances < 1e-4).nonzero()[:, 0]
+        excess = (_rows(net.run({"data": pictures[:8]}, [depthwise])[depthwise]) - 6).relu().std(0)
+        copied = (excess * filters.norm(dim=0)).index_fill(0, dead, -1).argsort(descending=True)[: len(dead)]
+        for name in (widening, widening_norm, depthwise, depthwise_norm):
+            for blob in [*layers[name].blobs, *(layers[f"{name}_scale"].blobs if "bn" in name else ())]:
+                if len(blob) == len(variances):
+                    blob[dead] = blob[copied]
+        shifts = layers[f"{depthwise_norm}_scale"].blobs[1]
+        shifts[dead] -= torch.where(excess[copied] > 0.05, 6, 1)
+        filters[:, dead] = 0
+
+        found = net.run({"data": pictures}, [depthwise, top])
+        inputs, errors = _rows(found[depthwise]), _rows(original.run({"data": pictures}, [top])[top] - found[top])
+        means = inputs.mean(0)
+        gram = (inputs := inputs - means).T @ inputs
+        gram.diagonal().add_(_RIDGE * gram.diagonal().median())
+        change = torch.linalg.solve(gram, inputs.T @ errors).T
+        (mean, variance, _), scale = layers[last_norm].blobs, layers[f"{last_norm}_scale"].blobs[0]
+        gain = scale / (variance + 1e-5).sqrt()
+        filters += change / gain[:, None]
+        mean -= (errors.mean(0) - change @ means) / gain
+    return weights_of(net)
+
+
+def imagenet_weights() -> Weights:
+    download = import_extra("huggingface_hub", "recipes", "Fetching pretrained weights").hf_hub_download
+    return read_weights(download(TRUNK, "model.safetensors"))
+
+
+def picture_batch(paths: list[Path]) -> Tensor:
+    pictures = np.stack([resize(read_image(path), _SIDE, _SIDE) for path in paths])
+    return torch.tensor((pictures - IMAGENET_INPUT["mean"]) * IMAGENET_INPUT["scale"]).float().permute(0, 3, 1, 2)
+
+
+def main(photos: Path, file: Path) -> None:
+    if not (paths := visible_files(photos, IMAGE_SUFFIXES, recursive=True)):
+        raise CaffeCompatError(f"{photos}: it has no pictures")
+    chosen = paths[:: max(len(paths) // _PICTURES, 1)][:_PICTURES]
+    write_weights(file, without_relu6(imagenet_weights(), picture_batch(chosen)))
+
+
+if __name__ == "__main__":
+    typer.run(main)
