@@ -14,9 +14,10 @@ from torch import Tensor
 from caffe_compat.converters.weights.fitting import apply_weights, weighted_layers, weights_of
 from caffe_compat.converters.weights.formats import read_weights, write_weights
 from caffe_compat.converters.weights.stored import Weights
-from caffe_compat.errors import CaffeCompatError, import_extra
+from caffe_compat.errors import CaffeCompatError
 from caffe_compat.files import visible_files
 from caffe_compat.media.images import IMAGE_SUFFIXES, read_image, resize
+from caffe_compat.models import fetch
 from caffe_compat.net import Net
 from caffe_compat.prototxt.blocks import IMAGENET_INPUT, efficientnet_lite0
 from caffe_compat.prototxt.draft import Draft
@@ -24,7 +25,12 @@ from caffe_compat.schema.definition import define
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.text import parse_text
 
-TRUNK = "timm/efficientnet_lite0.ra_in1k"
+IMAGENET = pb.WeightsDownload(
+    url=[
+        "https://huggingface.co/timm/efficientnet_lite0.ra_in1k/resolve/29046ba6cc39eacfd5c7e6ffc1ae6188cfaa7609/model.safetensors"
+    ],
+    sha256="96c33bc4ce15e6f834b0f7da41d4bae33547fff1e88e0ba1e812a148693d5dd4",
+)
 _SIDE, _PICTURES, _RIDGE = 224, 32, 0.03
 
 
@@ -87,9 +93,9 @@ def without_relu6(weights: Weights, pictures: Tensor) -> Weights:
     return weights_of(net)
 
 
-def imagenet_weights() -> Weights:
-    download = import_extra("huggingface_hub", "recipes", "Fetching pretrained weights").hf_hub_download
-    return read_weights(download(TRUNK, "model.safetensors"))
+def imagenet_weights(folder: Path) -> Weights:
+    fetch(IMAGENET, path := folder / "imagenet.safetensors")
+    return read_weights(path)
 
 
 def picture_batch(paths: list[Path]) -> Tensor:
@@ -101,7 +107,7 @@ def main(photos: Path, file: Path) -> None:
     if not (paths := visible_files(photos, IMAGE_SUFFIXES, recursive=True)):
         raise CaffeCompatError(f"{photos}: it has no pictures")
     chosen = paths[:: max(len(paths) // _PICTURES, 1)][:_PICTURES]
-    write_weights(file, without_relu6(imagenet_weights(), picture_batch(chosen)))
+    write_weights(file, without_relu6(imagenet_weights(file.parent), picture_batch(chosen)))
 
 
 if __name__ == "__main__":

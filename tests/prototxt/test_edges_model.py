@@ -87,7 +87,7 @@ def test_its_solver_trains_the_included_weights_further(cli, tmp_path, monkeypat
 def test_the_refitted_trunk_is_nearer_to_imagenets_on_other_pictures(shared, tmp_path):
     photos = shared / "data/BSDS500/data/images"
     trunk.main(photos / "train", tmp_path / "trunk.caffemodel")
-    imagenet = trunk.imagenet_weights()
+    imagenet = trunk.imagenet_weights(tmp_path)
     pictures = trunk.picture_batch(sorted(photos.glob("val/*.jpg"))[:4])
 
     def features(weights, activation):
