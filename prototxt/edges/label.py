@@ -88,7 +88,7 @@ def write_example(teacher: Engine, folder: Path, name: str, example: Example, se
     write_image(path, np.rint(soft * 255).astype(np.uint8))
 
 
-def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train") -> None:
+def main(bsds: Path, folder: Path, photos: list[Path], split: str = "train+val") -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     teacher, names = open_teacher(), []
     for number, (name, example) in enumerate(examples(bsds, split, photos)):

@@ -58,14 +58,16 @@ def _rows(maps: Tensor) -> Tensor:
 
 @torch.no_grad()
 def without_relu6(weights: Weights, pictures: Tensor) -> Weights:
-    original, net = trunk_net(weights, "ReLU6"), trunk_net(weights, "ReLU")
-    layers = weighted_layers(net)
-    for block, widening, widening_norm, projection in _blocks(net):
-        depthwise, top = f"{block}conv_dw", f"{block}sum" if f"{block}sum" in net.shapes else projection
+    net = trunk_net(weights, "ReLU")
+    layers, blocks = weighted_layers(net), _blocks(net)
+    tops = {block: f"{block}sum" if f"{block}sum" in net.shapes else projection for block, *_, projection in blocks}
+    wanted = trunk_net(weights, "ReLU6").run({"data": pictures}, tops.values())
+    for block, widening, widening_norm, projection in blocks:
+        depthwise, top = f"{block}conv_dw", tops[block]
         depthwise_norm, last_norm = (f"{block}bn{number - (widening == 'conv_stem')}" for number in (2, 3))
         filters = layers[projection].blobs[0][:, :, 0, 0]
 
-        # A dead channel has next to no variance, so it would blow up in training. It becomes a copy of a much
+        # A dead channel has next to no variance, so it could blow up in training. It becomes a copy of a much
         # clipped one that gives only the excess over 6, which the fit can then take off. If too few are clipped,
         # the excess over 1 at least differs from the original.
         variances = torch.minimum(layers[widening_norm].blobs[1], layers[depthwise_norm].blobs[1])
@@ -81,7 +83,7 @@ def without_relu6(weights: Weights, pictures: Tensor) -> Weights:
         filters[:, dead] = 0
 
         found = net.run({"data": pictures}, [depthwise, top])
-        inputs, errors = _rows(found[depthwise]), _rows(original.run({"data": pictures}, [top])[top] - found[top])
+        inputs, errors = _rows(found[depthwise]), _rows(wanted[top] - found[top])
         means = inputs.mean(0)
         gram = (inputs := inputs - means).T @ inputs
         gram.diagonal().add_(_RIDGE * gram.diagonal().median())
