@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from caffe_compat.backends.native import separable, stages, suitability, thread_pool
+from caffe_compat.backends.native import kernels, planned_stage, sample_stage, separable, suitability, thread_pool
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.direct_pairs import suits_pairs
 from caffe_compat.backends.native.engine import NativeEngine
@@ -78,6 +78,34 @@ def convolved(op, x, adds=False, target=None, numbers="fp32"):
 def filters(outputs, inputs, kernel=(3, 3), stride=(1, 1), pad=(1, 1), dilation=(1, 1), groups=1, relu=True):
     weight = noise(outputs, inputs // groups, *kernel, seed=1) / np.float32(np.sqrt(inputs // groups * np.prod(kernel)))
     return ops.Conv(weight, noise(outputs, seed=2), Window(kernel, stride, pad, pad, dilation), groups, relu)
+
+
+def with_zeros(x, share):
+    """Channels last, as a layer's input lies."""
+    kept = np.random.default_rng(5).random(x.shape) >= share
+    return np.ascontiguousarray((x * kept).transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
+@TARGETS
+@pytest.mark.parametrize("numbers", ["fp32", "int16"])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "kernel", "size"),
+    [(128, 64, 1, (21, 30)), (1000, 150, 1, (3, 5)), (250, 200, 1, (1, 1)), (384, 50, 2, (9, 8)), (128, 64, 2, (1, 2))],
+)
+def test_zeros_are_skipped_in_full_precision(target, numbers, outputs, inputs, kernel, size):
+    op = filters(outputs, inputs, (kernel, kernel), (kernel, 1), (kernel - 1,) * 2)
+    x = with_zeros(noise(2, inputs, *size), 0.8)
+    x[1, :, 0] = 0
+    assert_same(*convolved(op, x, True, target, numbers), 2e-6)
+
+
+@TARGETS
+def test_parts_with_and_without_zeros_meet_in_one_picture_and_a_nan_is_no_zero(target):
+    x = with_zeros(noise(1, 70, 40, 30), np.linspace(0, 1, 40)[:, None])
+    x[0, 69, 38, 3] = np.nan
+    found, expected = convolved(filters(128, 70, (1, 1), pad=(0, 0)), x, target=target)
+    assert np.isnan(found["y"]).sum() == 128
+    np.testing.assert_allclose(found["y"], expected["y"], atol=1e-5)
 
 
 @pytest.fixture
@@ -293,6 +321,36 @@ def test_a_batch_shares_a_large_dense_layer_and_gives_each_sample_its_own_result
     assert_same(engine_for(net)(blobs), layer_by_layer(net, blobs), 1e-5)
 
 
+@pytest.mark.parametrize(("threads", "batch"), [("1", 3), ("2", 2), ("2", 19), ("3", 7)])
+@pytest.mark.parametrize("text", [RESIDUAL, SIDES, CLASSIFIER], ids=["residual", "sides", "classifier"])
+def test_groups_of_samples_go_through_deep_layers_together(monkeypatch, always_winograd, threads, batch, text):
+    monkeypatch.setenv("CAFFE_COMPAT_THREADS", threads)
+    net = built(text)
+    blobs = {name: noise(batch, *shape[1:]) for name, shape in engine_for(net).signature.inputs.items()}
+    expected, batches = layer_by_layer(net, blobs), set()
+    convolve = kernels._channels_last
+    monkeypatch.setattr(kernels, "_channels_last", lambda *given: batches.add(len(given[2])) or convolve(*given))
+    monkeypatch.setattr(sample_stage, "_CACHED_WORDS", 1)
+    # Which layers count as deep decides where the graph is cut.
+    for least in (0, 200, 600):
+        monkeypatch.setattr(
+            sample_stage,
+            "_weights",
+            lambda op, least=least: (op.weight.size > least) << 30 if isinstance(op, ops.Conv) else 0,
+        )
+        assert_same(engine_for(net)(blobs), expected, 1e-4)
+    assert max(batches) > 1
+
+
+@pytest.mark.parametrize("numbers", ["fp32", "int16"])
+def test_a_sample_of_a_group_does_not_disturb_the_others(numbers):
+    net = built(data(1, 512, 5, 5) + conv("a", "data", 512) + conv("b", "a", 512, 1))
+    x = noise(5, 512, 5, 5)
+    x[1], x[3] = np.nan, x[3] * 1e6
+    found, expected = engine_for(net, numbers=numbers)({"data": x})["b"], layer_by_layer(net, {"data": x[::2]})
+    assert_same({"b": found[::2]}, expected, 1e-5 if numbers == "fp32" else 1e-2)
+
+
 def test_prior_boxes_are_worked_out_once_for_a_size(monkeypatch):
     net = built(
         data(1, 3, 24, 24) + layer("PriorBox", "priors", "data", "data", settings="prior_box_param { min_size: 4 }")
@@ -300,7 +358,7 @@ def test_prior_boxes_are_worked_out_once_for_a_size(monkeypatch):
     engine, blobs = engine_for(net), {"data": noise(1, 3, 24, 24)}
     engine(blobs)
     steps = []
-    monkeypatch.setattr(stages, "run_plans", lambda plans, _: steps.extend(plans[0].steps))
+    monkeypatch.setattr(planned_stage, "run_plans", lambda plans, _: steps.extend(plans[0].steps))
     assert_same(engine(blobs), layer_by_layer(net, blobs), 1e-6)
     assert not steps
 

@@ -27,7 +27,10 @@ _MOST_PLANES_TO_INTERLEAVE = 6
 
 
 def convolution(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Planner:
-    """A function of a plan, the result, the picture and perhaps an addend. `pairs` allows int16 where it is quicker."""
+    """A function of a plan, the result, the input and perhaps an addend, each (N, H, W, C).
+
+    `pairs` allows int16 where it is quicker.
+    """
     if conv.groups > 1:
         if conv.is_depthwise and max(conv.window.kernel) <= _WIDEST_DEPTHWISE:
             return DepthwiseConvolution(conv, ending, target)
@@ -35,16 +38,16 @@ def convolution(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Plan
     if conv.window == POINT and conv.outputs == 1:
         return Projection(conv, ending, target)
     plain = DirectConvolution(conv, ending, target)
-    direct = DirectInPairs(conv, ending, target) if pairs and suits_pairs(conv) else plain
+    direct = DirectInPairs(conv, ending, target, plain) if pairs and suits_pairs(conv) else plain
     form = best_form(conv)
     if form is None and (direct is plain or conv.window == POINT):
         return direct
     kernels = [direct, WinogradConvolution(conv, form, ending, target, pairs)] if form else [direct]
 
     def cheapest(plan: Plan, result: Floats, x: Floats, *addend: Floats) -> None:
-        kernel = min(kernels, key=lambda each: each.cost(*result.shape[:2]))
+        kernel = min(kernels, key=lambda each: each.cost(*result.shape[:3]))
         # Only the plain kernel reads planes as they lie, and many of them are slow to interleave.
-        in_planes = x.strides[2] > 4 and x.shape[2] > _MOST_PLANES_TO_INTERLEAVE
+        in_planes = x.strides[3] > 4 and x.shape[3] > _MOST_PLANES_TO_INTERLEAVE
         (plain if in_planes and kernel is direct else kernel)(plan, result, x, *addend)
 
     return cheapest
@@ -68,7 +71,7 @@ def _by_groups(conv: Conv, ending: Ending, target: Target, pairs: bool) -> Plann
     def each_group(plan: Plan, result: Floats, x: Floats, *addend: Floats) -> None:
         x = plan.channels_last(x)
         for index, part in enumerate(parts):
-            reads, writes = (np.s_[:, :, index * count : (index + 1) * count] for count in (inputs, outputs))
+            reads, writes = (np.s_[..., index * count : (index + 1) * count] for count in (inputs, outputs))
             part(plan, result[writes], x[reads], *(each[writes] for each in addend))
 
     return each_group

@@ -11,12 +11,16 @@ from caffe_compat.backends.native.memory import Floats, aligned
 from caffe_compat.backends.native.plan import Launch, Plan, SingleLaunch
 from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds, windows
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture
+from caffe_compat.backends.native.sparse import Sparsity, Task, end_if_sparse, slices_of
 from caffe_compat.graph.ops import Conv
 
 # A task's inputs stay in the second-level cache while each block of weights passes over them.
 _WORDS_IN_TASK, _MOST_PIXELS = 48 << 10, 384
 # Weights that stay in that cache pass over so few inputs at a time that these stay in the first level.
 _FEW_WEIGHTS, _WORDS_IN_CHUNK = 40 << 10, 4 << 10
+# With a smaller share of inputs that are not zero, skipping the zeros is quicker. By the lanes in a vector: wide ones
+# make a panel that crowds the cache.
+_SPARSE_PERCENT = {8: 75, 16: 60}
 
 
 class _Job(NamedTuple):
@@ -34,25 +38,26 @@ class _Job(NamedTuple):
     starts: Array
     runs: Number
     run: Number
+    slices: Array
 
 
 class DirectConvolution(SingleLaunch):
     def __init__(self, conv: Conv, ending: Ending, target: Target) -> None:
         self._conv, self._ending, self._block = conv, ending, Block.for_channels(conv.outputs, target)
 
-    def cost(self, rows: int, columns: int) -> float:
+    def cost(self, samples: int, rows: int, columns: int) -> float:
         block, weight = self._block, self._conv.weight
-        return block.cost(rows * columns, weight[0].size * (len(weight) + -len(weight) % block.width))
+        return samples * block.cost(rows * columns, weight[0].size * (len(weight) + -len(weight) % block.width))
 
     @cached_property
-    def _weights(self) -> tuple[Floats, Floats]:
+    def weights(self) -> tuple[Floats, Floats]:
         by_block = self._block.padded(self._conv.weight).transpose(0, 3, 4, 2, 1)
         weights = aligned(by_block.shape)
         weights[...] = by_block
         return weights, self._block.padded(self._conv.bias).copy()
 
     def prepared(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> Launch:
-        window, block, (weights, bias) = self._conv.window, self._block, self._weights
+        window, block, (weights, bias) = self._conv.window, self._block, self.weights
         x = padded(plan, x, window.before)
         sizes = (*window.kernel, x.shape[2])
         steps = np.multiply(x.strides, (*window.dilation, 1)) // 4
@@ -75,8 +80,10 @@ class DirectConvolution(SingleLaunch):
             starts=starts[::run].copy(),
             runs=depth // run,
             run=run,
+            slices=slices_of(starts[::run], run),
         )
-        return Launch(compiled(_convolve, plan.target, block, self._ending, run == 1), parts * shares, job)
+        sparsity = Sparsity.of(self._conv.outputs, depth // run, run, block, _SPARSE_PERCENT[block.lanes])
+        return Launch(compiled(_convolve, plan.target, block, self._ending, run == 1, sparsity), parts * shares, job)
 
 
 def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
@@ -89,13 +96,17 @@ def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
     return run if run >= 8 else 1
 
 
-def _convolve(code: Code, job: _Job, block: Block, ending: Ending, single_words: bool) -> None:
+def _convolve(
+    code: Code, job: _Job, block: Block, ending: Ending, single_words: bool, sparsity: Sparsity | None
+) -> None:
     """A task is a part of the pixels by a share of the outputs."""
     result, depth = job.result, job.runs * job.run
     pixels = result.rows * result.columns
     first, count = part_bounds(code.task % job.parts, job.parts, pixels, block)
     start, outputs = share_bounds(code.task // job.parts, job.shares, result.channels, block)
     windows(code, code.scratch, job.source, result.columns, first, count, block)
+    if sparsity:
+        end_if_sparse(code, job, job.weights, Task(code.scratch, first, count, start, outputs), block, ending, sparsity)
 
     # The next block's weights follow this one's, and are fetched at an even pace while those are in use.
     pace = (code.integer(block.width * block.rows) // count.at_most(job.chunk) + 1).at_most(LINE)

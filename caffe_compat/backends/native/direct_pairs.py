@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from caffe_compat.backends.native.compiling import Target, compiled
+from caffe_compat.backends.native.direct import DirectConvolution
 from caffe_compat.backends.native.elementwise import in_even_steps, padded, without_gaps
 from caffe_compat.backends.native.memory import Floats, aligned
 from caffe_compat.backends.native.pairs import INPUT_RANGE, TINY, input_gain, pack_weights
 from caffe_compat.backends.native.plan import Launch, Plan, SingleLaunch
 from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds, windows
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Value
+from caffe_compat.backends.native.sparse import Sparsity, Task, end_if_sparse, slices_of
 from caffe_compat.graph.ops import Conv
 
 _MOST_PIXELS, _WORDS_IN_TASK = 96, 128 << 10
@@ -21,6 +23,8 @@ _MOST_PIXELS, _WORDS_IN_TASK = 96, 128 << 10
 _LEAST_DEPTH, _FEWEST_OUTPUTS, _MOST_DEPTH = 32, 32, 1 << 15
 # Beyond this depth the inputs give up precision, which leaves the weights more of an int32 sum.
 _DEPTH_AT_FULL_RANGE = 256
+# With a smaller share of inputs that are not zero, skipping the zeros in fp32 is quicker.
+_SPARSE_PERCENT, _SPARSE_PERCENT_WITH_VNNI = 55, 40
 
 
 class _Job(NamedTuple):
@@ -38,6 +42,9 @@ class _Job(NamedTuple):
     starts: Array
     runs: Number
     run: Number
+    # For skipping zeros, in fp32.
+    plain_weights: Array
+    slices: Array
 
 
 def suits_pairs(conv: Conv) -> bool:
@@ -45,17 +52,18 @@ def suits_pairs(conv: Conv) -> bool:
 
 
 class DirectInPairs(SingleLaunch):
-    def __init__(self, conv: Conv, ending: Ending, target: Target) -> None:
-        self._conv, self._ending, channels = conv, ending, conv.weight.shape[1]
+    def __init__(self, conv: Conv, ending: Ending, target: Target, plain: DirectConvolution) -> None:
+        self._conv, self._ending, self._plain, channels = conv, ending, plain, conv.weight.shape[1]
         # With few channels, a run is a whole row of the window.
         self._by_rows = channels < target.lanes and conv.window.dilation[1] == 1
         self._run = channels * (conv.window.kernel[1] if self._by_rows else 1)
         self._block = Block.for_channels(conv.outputs, target, self._run)
         self._range = min(int(INPUT_RANGE * math.sqrt(_DEPTH_AT_FULL_RANGE / conv.weight[0].size)), INPUT_RANGE)
 
-    def cost(self, rows: int, columns: int) -> float:
+    def cost(self, samples: int, rows: int, columns: int) -> float:
         block, weight = self._block, self._conv.weight
-        return block.cost(rows * columns, weight[0].size * (len(weight) + -len(weight) % block.width + LINE) / 2)
+        words = weight[0].size * (len(weight) + -len(weight) % block.width + LINE) / 2
+        return samples * block.cost(rows * columns, words)
 
     @cached_property
     def _weights(self) -> tuple[Floats, Floats, Floats]:
@@ -75,6 +83,10 @@ class DirectInPairs(SingleLaunch):
         pixels, most = len(result) * result.shape[1], _WORDS_IN_TASK // weights.shape[1] // block.rows * block.rows
         most = min(max(most, block.rows), _MOST_PIXELS)
         parts, shares = cut(pixels, most, len(weights), block, plan.threads, 4 * pixels < self._conv.outputs)
+        percent = (
+            _SPARSE_PERCENT_WITH_VNNI if {"avx512vnni", "avxvnni"} & set(plan.target.features) else _SPARSE_PERCENT
+        )
+        sparsity = Sparsity.of(self._conv.outputs, len(starts), self._run, block, percent)
         job = _Job(
             source=x[:: window.stride[0], :: window.stride[1]],
             addend=result if addend is None else in_even_steps(plan, addend),
@@ -88,11 +100,13 @@ class DirectInPairs(SingleLaunch):
             starts=starts,
             runs=len(starts),
             run=self._run,
+            plain_weights=self._plain.weights[0] if sparsity else weights,
+            slices=slices_of(starts, self._run),
         )
-        return Launch(compiled(_convolve, plan.target, block, self._ending), parts * shares, job)
+        return Launch(compiled(_convolve, plan.target, block, self._ending, sparsity), parts * shares, job)
 
 
-def _convolve(code: Code, job: _Job, block: Block, ending: Ending) -> None:
+def _convolve(code: Code, job: _Job, block: Block, ending: Ending, sparsity: Sparsity | None) -> None:
     """Each group of `block.rows` pixels has a slot in scratch memory: a line for its scale, and its int16 windows."""
     pixels, outputs = job.result.rows * job.result.columns, job.result.channels
     first, count = part_bounds(code.task % job.parts, job.parts, pixels, block)
@@ -103,6 +117,8 @@ def _convolve(code: Code, job: _Job, block: Block, ending: Ending) -> None:
     stride = (words + (code.lanes // 2 + LINE - 1)) // LINE * LINE
     slot_size = stride * block.rows + LINE
     windows(code, corners, job.source, job.result.columns, first, count, block)
+    if sparsity:
+        end_if_sparse(code, job, job.plain_weights, Task(corners, first, count, start, length), block, ending, sparsity)
 
     with code.loop(groups) as group:
         sources = [code.get(corners, group.index * block.rows + row) for row in range(block.rows)]

@@ -27,16 +27,17 @@ def planner(node: Node, output: Shape, target: Target, pairs: bool) -> Planner |
     """A function of a plan, the node's outputs and its inputs that adds its kernels. None if it has none."""
     if isinstance(op := node.op, ops.Dense):
         return partial(_dense, op, convolution(ops.Conv(op.weight[:, :, None, None], op.bias), Ending(), target, pairs))
-    on_pictures = _for_pictures(op, len(node.inputs), output, target, pairs) if len(output) == 4 else None
+    adds = len(node.inputs) > 1
+    if isinstance(op, ActivatedConv):
+        return partial(_channels_last, convolution(op, Ending(adds, op.activation), target, pairs))
+    if isinstance(op, Separable):
+        return partial(_channels_last, SeparableConvolution(op, adds, target, pairs))
+    on_pictures = _for_pictures(op, output) if len(output) == 4 else None
     return on_pictures and partial(_each_picture, on_pictures)
 
 
-def _for_pictures(op: ops.Op, inputs: int, output: Shape, target: Target, pairs: bool) -> Planner | None:
+def _for_pictures(op: ops.Op, output: Shape) -> Planner | None:
     match op:
-        case ActivatedConv():
-            return convolution(op, Ending(inputs > 1, op.activation), target, pairs)
-        case Separable():
-            return SeparableConvolution(op, inputs > 1, target, pairs)
         case Elementwise():
             return partial(elementwise.elementwise, op)
         case SubpixelsToSpace(factor):
@@ -60,6 +61,10 @@ def _for_pictures(op: ops.Op, inputs: int, output: Shape, target: Target, pairs:
     return None
 
 
+def _channels_last(kernel: Planner, plan: Plan, *blobs: Floats) -> None:
+    kernel(plan, *(blob.transpose(0, 2, 3, 1) for blob in blobs))
+
+
 def _each_picture(kernel: Planner, plan: Plan, *blobs: Floats) -> None:
     for sample in range(len(blobs[0])):
         # A blob that gives only its size may have fewer samples.
@@ -73,6 +78,6 @@ def _dense(op: ops.Dense, kernel: Planner, plan: Plan, result: Floats, x: Floats
         plan.on_host(np.copyto, flat := plan.arena.empty(*x.shape), x)
         x = flat
     target = result if result.flags.c_contiguous else plan.arena.empty(*result.shape)
-    kernel(plan, target.reshape(1, rows, -1), x.reshape(1, rows, -1))
+    kernel(plan, target.reshape(1, 1, rows, -1), x.reshape(1, 1, rows, -1))
     if target is not result:
         plan.on_host(np.copyto, result, target)

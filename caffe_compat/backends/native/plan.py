@@ -59,22 +59,23 @@ class Plan:
         self.steps.append(partial(function, *map(self.arena.detached, blobs)))
 
     def channels_last(self, x: Floats) -> Floats:
-        """A picture whose channels lie side by side, which may be itself."""
-        if x.strides[2] == 4 or x.shape[2] == 1:
+        """A picture, or a batch of them, whose channels lie side by side. It may be itself."""
+        if x.strides[-1] == 4 or x.shape[-1] == 1:
             return x
         self.on_host(copy_picture, copy := self.arena.empty(*x.shape), x)
         return copy
 
 
 class SingleLaunch(ABC):
-    """A convolution in one launch, whose job starts with the pictures `source`, `addend` and `result`."""
+    """A convolution in one launch a picture. Its job starts with the pictures `source`, `addend` and `result`."""
 
     @abstractmethod
     def prepared(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> Launch:
         """Adds only the copies that the launch needs."""
 
-    def __call__(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> None:
-        plan.launch(*self.prepared(plan, result, x, addend))
+    def __call__(self, plan: Plan, *batches: Floats) -> None:
+        for pictures in zip(*batches, strict=True):
+            plan.launch(*self.prepared(plan, *pictures))
 
 
 def place_of(x: Floats) -> object:
@@ -82,9 +83,9 @@ def place_of(x: Floats) -> object:
 
 
 def copy_picture(target: Floats, source: Any) -> None:
-    if source.shape[2] <= 4 and target.strides[2] == 4:  # NumPy is slow at an innermost axis this short
-        for channel in range(source.shape[2]):
-            target[:, :, channel] = source[:, :, channel]
+    if source.shape[-1] <= 4 and target.strides[-1] == 4:  # NumPy is slow at an innermost axis this short
+        for channel in range(source.shape[-1]):
+            target[..., channel] = source[..., channel]
     else:
         target[...] = source
 

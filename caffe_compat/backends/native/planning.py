@@ -49,6 +49,20 @@ class GraphPlanner:
                 self._pads[node.inputs[0]] = max(self._pads[node.inputs[0]], *op.window.before)
         self._homes = self._find_homes()
 
+    def split(self, groups: Sequence[Sequence[Node]]) -> list[GraphPlanner]:
+        """One for each group of nodes, in order. Each gives what later ones need, and its share of the outputs."""
+        shapes, parts = self.graph.shapes(), list[GraphPlanner]()
+        needed = set(self.graph.outputs.values())
+        read = needed - self.sizes
+        for nodes in reversed(groups):
+            made = [name for node in nodes for name in node.outputs]
+            inputs = {name: shapes[name] for node in nodes for name in node.inputs if name not in made}
+            part = Graph(inputs, tuple(nodes), {name: name for name in made if name in needed})
+            parts.append(GraphPlanner(part, self._planners, needed - read))
+            needed |= inputs.keys()
+            read |= {name for node in nodes for name in node.inputs[: node.op.first_size_input]}
+        return parts[::-1]
+
     def _find_homes(self) -> dict[str, tuple[Node, int]]:
         """The values that are made inside a Concat's blob, each with that node and its place among the inputs."""
         homes: dict[str, tuple[Node, int]] = {}

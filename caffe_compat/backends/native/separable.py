@@ -41,31 +41,45 @@ class _Job(NamedTuple):
 
 class SeparableConvolution:
     def __init__(self, op: Separable, adds: bool, target: Target, pairs: bool) -> None:
-        self._op = op
+        self._op, window = op, op.depthwise.window
+        self._span = (window.kernel[0] - 1) * window.dilation[0] + 1
         endings = (Ending(adds and conv is op.convs[-1], conv.activation) for conv in op.convs)
         self._kernels = [convolution(*each, target, pairs) for each in zip(op.convs, endings, strict=True)]
 
     def __call__(self, plan: Plan, result: Floats, x: Floats, *addend: Floats) -> None:
-        op, shapes = self._op, [(1, x.shape[2], *x.shape[:2])]
+        op, shapes = self._op, [x.transpose(0, 3, 1, 2).shape]
         for conv in op.convs:
             shapes += conv.shapes(shapes[-1])
         wide, narrowed = (shapes[bool(op.before) + step] for step in (0, 1))
-        (_, channels, rows, columns), window = wide, op.depthwise.window
-        span = (window.kernel[0] - 1) * window.dilation[0] + 1
+        _, channels, rows, columns = wide
         kernels = [each for each in self._kernels if isinstance(each, SingleLaunch)]
         if (
             len(kernels) < len(self._kernels)
             or channels * rows * columns < _LEAST_BLOB * plan.threads
             or narrowed[3] < _LEAST_COLUMNS
             or sum(conv.weight.size for conv in op.convs) > _MOST_WEIGHTS
-            or channels * (columns * span + narrowed[3]) > _ROWS_START
+            or channels * (columns * self._span + narrowed[3]) > _ROWS_START
         ):
             for kernel, shape in zip(self._kernels[:-1], shapes[1:], strict=False):
-                kernel(plan, made := plan.arena.blob(shape)[0].transpose(1, 2, 0), x)
+                kernel(plan, made := plan.arena.blob(shape).transpose(0, 2, 3, 1), x)
                 x = made
             return self._kernels[-1](plan, result, x, *addend)
-
         inner, outer = (_one_row_repeated(shape[2], shape[3], channels) for shape in (wide, narrowed))
+        for pictures in zip(result, x, *addend, strict=True):
+            self._in_bands(plan, list(kernels), inner, outer, *pictures)
+
+    def _in_bands(
+        self,
+        plan: Plan,
+        kernels: list[SingleLaunch],
+        inner: Floats,
+        outer: Floats,
+        result: Floats,
+        x: Floats,
+        *addend: Floats,
+    ) -> None:
+        """`inner` and `outer` stand for the depthwise convolution's input and result."""
+        op, window, span = self._op, self._op.depthwise.window, self._span
         before = kernels.pop(0).prepared(plan, inner[:1], x) if op.before else None
         middle = kernels[0].prepared(
             plan, outer if op.after else result, inner if op.before else x, *addend * (not op.after)
@@ -76,7 +90,7 @@ class SeparableConvolution:
             middle = Launch(middle.kernel, middle.tasks, job)
         tables = (plan.encoded(each or middle) for each in (before, middle, after))
         bands = min(plan.threads, len(result))
-        sizes = (bands, len(result), rows, channels * columns, window.stride[0], window.before[0], span)
+        sizes = (bands, len(result), len(inner), inner[0].size, window.stride[0], window.before[0], span)
         plan.launch(compiled(_in_rows, plan.target, bool(before), bool(after)), bands, _Job._make((*tables, *sizes)))
 
 

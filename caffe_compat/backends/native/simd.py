@@ -7,7 +7,7 @@ bytes, each a float32 or a pair of int16.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated, Any, get_type_hints
 
@@ -66,6 +66,9 @@ class Value:
     def __and__(self, other: Value) -> Value:
         return Value(self.builder, self.builder.and_(self.raw, other.raw))
 
+    def __invert__(self) -> Value:
+        return Value(self.builder, self.builder.not_(self.raw))
+
     def __lt__(self, other: Operand) -> Value:
         return self._compare("<", other)
 
@@ -121,6 +124,9 @@ class Pixels:
     def at(self, row: Value, column: Value) -> Pointer:
         return self.start + (row * self.down + column * self.across)
 
+    def moved(self, words: Value) -> Pixels:
+        return replace(self, start=self.start + words)
+
     def numbered(self, pixel: Value) -> Pointer:
         """For a picture with no further gap between its rows."""
         return self.start + pixel * self.across
@@ -172,6 +178,10 @@ class Code:
 
     def only_if(self, condition: Value) -> Any:
         return self.builder.if_then(condition.raw)
+
+    def return_now(self) -> None:
+        """As the last statement under `only_if`."""
+        self.builder.ret_void()
 
     def integer(self, number: int) -> Value:
         return self.value(INT(number))
@@ -225,6 +235,21 @@ class Code:
     def read_integer(self, table: Pointer, index: Operand) -> Value:
         """From an array of int64."""
         return self.value(self.builder.ptrtoint(self.get(table, index).raw, INT))
+
+    def put_integer(self, table: Pointer, index: Operand, integer: Value) -> None:
+        self.put(table, index, self.value(self.builder.inttoptr(integer.raw, POINTER)))
+
+    def nonzero_lanes(self, vector: Value) -> Value:
+        """An integer with a bit for each lane. A NaN is not zero."""
+        lanes = self.builder.fcmp_unordered("!=", vector.raw, self.splat(0).raw)
+        return self.value(self.builder.zext(self.builder.bitcast(lanes, ir.IntType(self.lanes)), INT))
+
+    def count_bits(self, integer: Value) -> Value:
+        return self.value(self.builder.ctpop(integer.raw))
+
+    def lowest_bit(self, integer: Value) -> Value:
+        """Its position. The integer must not be zero."""
+        return self.value(self.builder.cttz(integer.raw, ir.IntType(1)(1)))
 
     def prefetch(self, place: Pointer) -> None:
         """Into the second-level cache. Any address will do."""

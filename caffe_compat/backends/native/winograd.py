@@ -49,8 +49,14 @@ class _Job(NamedTuple):
     stride: Number
     # A tile's outputs lie this far apart, and the tiles between them are interleaved with it.
     dilation: Number
+    # The tiles in the whole batch, in one sample and in one row.
     tiles: Number
+    in_sample: Number
     across: Number
+    # The pictures above are the first sample's. So many words on are the next one's.
+    source_step: Number
+    addend_step: Number
+    result_step: Number
     # The parts that the tiles are cut into, and the shares that the blocks of outputs are.
     parts: Number
     shares: Number
@@ -65,9 +71,9 @@ class WinogradConvolution:
         self._depth = len(form.corners) * (inputs + -inputs % block.lanes)
         self._pairs = pairs and min(outputs, self._depth) >= _FEWEST_CHANNELS_IN_PAIRS
 
-    def cost(self, rows: int, columns: int) -> float:
+    def cost(self, samples: int, rows: int, columns: int) -> float:
         tiles, outputs = (
-            self._tiles(rows) * self._tiles(columns),
+            samples * self._tiles(rows) * self._tiles(columns),
             self._conv.outputs + -self._conv.outputs % self._block.width,
         )
         products = self._block.cost(tiles, self._depth * outputs / (1 + self._pairs))
@@ -87,31 +93,36 @@ class WinogradConvolution:
         # More tiles make each weight go further; fewer stay in cache. Half of the scratch memory leaves room to round.
         wanted = (24 if self._pairs else 48) if weights.nbytes < 1 << 20 else 72
         most = min(wanted, SCRATCH_WORDS // 2 // PLANES // (weights.shape[2] + block.width))
-        across = self._tiles(result.shape[1])
-        tiles = self._tiles(len(result)) * across
+        down, across = map(self._tiles, result.shape[1:3])
+        tiles = len(result) * down * across
+        x, addend = plan.channels_last(x), result if addend is None else plan.channels_last(addend)
         parts, shares = cut(
             tiles,
             most,
             len(weights),
             block,
             plan.threads,
-            by_weights=tiles < min(most * plan.threads, result.shape[2] // 2),
+            by_weights=tiles < min(most * plan.threads, result.shape[3] // 2),
         )
         job = _Job(
-            source=plan.channels_last(x),
+            source=x[0],
             weights=weights,
             scales=scales,
             bias=bias,
-            zeros=np.zeros(max(x.shape[2], block.width), np.float32),
-            addend=result if addend is None else plan.channels_last(addend),
-            result=result,
+            zeros=np.zeros(max(x.shape[3], block.width), np.float32),
+            addend=addend[0],
+            result=result[0],
             corners=np.multiply(form.corners, window.dilation) - window.before,
             pieces=len(form.corners),
             piece_words=weights.shape[2] // len(form.corners),
             stride=form.stride,
             dilation=window.dilation[0],
             tiles=tiles,
+            in_sample=down * across,
             across=across,
+            source_step=x.strides[0] // 4,
+            addend_step=addend.strides[0] // 4,
+            result_step=result.strides[0] // 4,
             parts=parts,
             shares=shares,
         )
@@ -166,7 +177,8 @@ class _Task:
 
     def transform_input(self, tile: Value) -> None:
         code, job = self.code, self.job
-        source, (y, x), step = job.source, self._corner(tile), job.stride * job.dilation
+        (sample, y, x), step = self._corner(tile), job.stride * job.dilation
+        source = job.source.moved(sample * job.source_step)
         with code.loop(job.pieces) as piece, code.loop(PATCH) as i:
             top, left = (code.read_integer(job.corners, piece.index * 2 + axis) for axis in (0, 1))
             for j in range(PATCH):
@@ -175,9 +187,10 @@ class _Task:
                     source.at(row, column), job.zeros
                 )
                 code.put(self.places, piece.index * PLANES + i.index * PATCH + j, pixel)
-        code.put(self.upcoming, tile * 2, job.result.at(y, x))
-        y, x = (each * job.stride + step * (PATCH - self.side) for each in self._corner(tile + self.count))
-        code.put(self.upcoming, tile * 2 + 1, source.at(y + top, x + left))
+        code.put(self.upcoming, tile * 2, job.result.at(y, x) + sample * job.result_step)
+        sample, *corner = self._corner(tile + self.count)
+        y, x = (each * job.stride + step * (PATCH - self.side) for each in corner)
+        code.put(self.upcoming, tile * 2 + 1, job.source.at(y + top, x + left) + sample * job.source_step)
 
         gain = self._fit_to_int16(tile) if self.pairs else None
         with code.loop(job.pieces) as piece, code.loop(source.channels, step=code.lanes) as channel:
@@ -220,14 +233,15 @@ class _Task:
 
     def transform_output(self, tile: Value, channel: Value, ending: Ending) -> None:
         code, job = self.code, self.job
-        y, x = self._corner(tile)
+        sample, y, x = self._corner(tile)
+        result, addends = job.result.moved(sample * job.result_step), job.addend.moved(sample * job.addend_step)
         with code.loop(self.side) as i:
             for j in range(self.side):
                 row, column, slot = y + i.index * job.dilation, x + job.dilation * j, i.index * self.side + j
                 inside = (row < job.result.rows) & (column < job.result.columns)
-                code.put(self.places, slot, inside.choose(job.result.at(row, column) + channel, self.sink))
+                code.put(self.places, slot, inside.choose(result.at(row, column) + channel, self.sink))
                 if ending.adds:
-                    code.put(self.addends, slot, inside.choose(job.addend.at(row, column) + channel, job.zeros))
+                    code.put(self.addends, slot, inside.choose(addends.at(row, column) + channel, job.zeros))
         with code.loop(self.block.width, step=code.lanes) as lane:
             shift, scale = code.load(job.bias + channel + lane.index), code.load(self.tile_scales + tile * LINE)
             count = self.block.mask(job.result.channels - channel - lane.index)
@@ -240,14 +254,15 @@ class _Task:
                 output_matrix(self.side), lambda plane: code.load(self.sums.at(plane, tile) + lane.index), write
             )
 
-    def _corner(self, tile: Value) -> tuple[Value, Value]:
-        """A tile's first row and column in the result. Tiles past the last repeat it."""
+    def _corner(self, tile: Value) -> tuple[Value, Value, Value]:
+        """A tile's sample, and its first row and column in the result. Tiles past the last repeat it."""
         job, index = self.job, (self.first + tile).at_most(self.job.tiles - 1)
+        sample, index = index // job.in_sample, index % job.in_sample
         row, column = (
             each // job.dilation * job.dilation * self.side + each % job.dilation
             for each in (index // job.across, index % job.across)
         )
-        return row, column
+        return sample, row, column
 
     def _channels(self, pixel: Pointer, channel: Value) -> Value:
         return self.code.load(pixel + channel, self.block.mask(self.job.source.channels - channel))
