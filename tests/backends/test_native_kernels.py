@@ -351,6 +351,20 @@ def test_a_sample_of_a_group_does_not_disturb_the_others(numbers):
     assert_same({"b": found[::2]}, expected, 1e-5 if numbers == "fp32" else 1e-2)
 
 
+@TARGETS
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((2, 11, 3, 600), 1), ((3, 1100, 2), 2), ((2, 5, 32), -1), ((3, 1000), 1), ((2, 4, 3), 1), ((9,), 0)],
+)
+def test_softmax(target, shape, axis):
+    net = built(data(*shape) + layer("Softmax", "prob", "data", settings=f"softmax_param {{ axis: {axis} }}"))
+    x = noise(*shape) * 4 - 200
+    x.flat[:2] = -np.inf, -400
+    x.flat[-1] = np.nan if len(shape) > 1 else -190
+    expected = torch.tensor(x).double().softmax(axis).float().numpy()
+    np.testing.assert_allclose(engine_for(net, target)({"data": x})["prob"], expected, rtol=3e-6)
+
+
 def test_prior_boxes_are_worked_out_once_for_a_size(monkeypatch):
     net = built(
         data(1, 3, 24, 24) + layer("PriorBox", "priors", "data", "data", settings="prior_box_param { min_size: 4 }")

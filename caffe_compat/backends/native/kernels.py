@@ -13,6 +13,7 @@ from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.plan import Plan
 from caffe_compat.backends.native.products import Ending
 from caffe_compat.backends.native.separable import SeparableConvolution
+from caffe_compat.backends.native.softmax import softmax
 from caffe_compat.graph import ops
 from caffe_compat.graph.graph import Node
 from caffe_compat.schema.shapes import Shape
@@ -32,6 +33,8 @@ def planner(node: Node, output: Shape, target: Target, pairs: bool) -> Planner |
         return partial(_channels_last, convolution(op, Ending(adds, op.activation), target, pairs))
     if isinstance(op, Separable):
         return partial(_channels_last, SeparableConvolution(op, adds, target, pairs))
+    if isinstance(op, ops.Softmax) and len(output) == op.axis + 1 <= 3:
+        return _softmax_of_rows
     on_pictures = _for_pictures(op, output) if len(output) == 4 else None
     return on_pictures and partial(_each_picture, on_pictures)
 
@@ -54,6 +57,8 @@ def _for_pictures(op: ops.Op, output: Shape) -> Planner | None:
             return partial(sampling.upsample, op)
         case ops.Resize():
             return partial(sampling.resize, op)
+        case ops.Softmax(1):
+            return softmax
         case ops.LayerNorm():
             return partial(attention.layer_norm, op)
         case ops.Attention() if output[1] // op.heads in _HEAD_DEPTHS:
@@ -69,6 +74,10 @@ def _each_picture(kernel: Planner, plan: Plan, *blobs: Floats) -> None:
     for sample in range(len(blobs[0])):
         # A blob that gives only its size may have fewer samples.
         kernel(plan, *(blob[sample % len(blob)].transpose(1, 2, 0) for blob in blobs))
+
+
+def _softmax_of_rows(plan: Plan, result: Floats, x: Floats) -> None:
+    softmax(plan, *(blob[(None,) * (3 - blob.ndim)] for blob in (result, x)))
 
 
 def _dense(op: ops.Dense, kernel: Planner, plan: Plan, result: Floats, x: Floats) -> None:

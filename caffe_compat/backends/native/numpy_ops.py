@@ -42,9 +42,6 @@ def writer(node: Node) -> Callable[..., None]:
 
 
 def _in_numpy(op: ops.Op, *inputs: Floats) -> Any:
-    if isinstance(op, ops.Softmax) and inputs[0].size > inputs[0].shape[op.axis] ** 2:
-        # NumPy is slow along a short innermost axis.
-        return np.moveaxis(ops.Softmax(0).compute(np, np.moveaxis(inputs[0], op.axis, 0).copy()), 0, op.axis)
     if not isinstance(op, _WRITTEN_HERE):
         return op.compute(np, *inputs)
     _write(op, inputs[0], y := np.empty(op.shapes(inputs[0].shape)[0], np.float32))

@@ -17,6 +17,8 @@ INT, _I32, _I16, _FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.Flo
 POINTER = _FLOAT.as_pointer()
 # Adding this to a small float32 leaves it, rounded, in the low bits.
 _ROUNDER = 1.5 * 2**23
+# Its power of e is about the smallest normal float32.
+LEAST_EXPONENT = -87
 
 
 @dataclass(frozen=True)
@@ -262,8 +264,8 @@ class Code:
         return self.value(self.call(f"llvm.sqrt.v{self.lanes}f32", self._floats, vector.raw))
 
     def exp(self, vector: Value) -> Value:
-        """For values of 0 or less. Below -87 it gives next to nothing."""
-        x = vector.at_least(-87)
+        """For values of 0 or less. Below LEAST_EXPONENT it gives next to nothing."""
+        x = vector.at_least(LEAST_EXPONENT)
         rounded = x * (1 / math.log(2)) + _ROUNDER
         whole = rounded - _ROUNDER
         # log(2) in two parts, of which the first is exact when multiplied.
@@ -275,9 +277,8 @@ class Code:
         )
         return series * self.value(self.builder.bitcast(exponents, self._floats))
 
-    def first_lanes(self, vector: Value, count: Value) -> Value:
-        """The other lanes become zero."""
-        return self.value(self._mask(count)).choose(vector, 0)
+    def first_lanes(self, vector: Value, count: Value, others: float = 0) -> Value:
+        return self.value(self._mask(count)).choose(vector, others)
 
     def across(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
         """All the lanes combined, in every lane."""
