@@ -15,6 +15,7 @@ from benchmarks.public_networks import NETWORKS, Case, Network, exported, photo_
 from benchmarks.timing import interpreter, milliseconds, race, table
 from caffe_compat.inference.engine import open_engine
 from caffe_compat.models import ModelSource
+from caffe_compat.pycaffe.shortcut import LEAST_PASSES
 
 PICTURES = "Detector or Predictor"
 WAYS = ("open_engine", PICTURES, "dnn", "pycaffe")
@@ -53,7 +54,7 @@ def _row(network: Network, folder: Path, rounds: int) -> Iterator[str]:
             getattr(caffe_compat, network.interface)(source, device="cpu"), scene(*case.size, 0)
         )
     with peer(LIBRARIES[FP32], blobs, folder / "model.onnx") as theirs:
-        seconds = race({FP32: theirs, **runners}, rounds, warm_up=2, calls=5, pause=0.05)
+        seconds = race({FP32: theirs, **runners}, rounds, warm_up=LEAST_PASSES + 2, calls=5, pause=0.05)
     yield milliseconds(seconds[FP32])
     yield from (f"{seconds[FP32] / seconds[way]:.2f}x" if way in seconds else "" for way in WAYS)
 

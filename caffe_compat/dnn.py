@@ -306,6 +306,7 @@ def _as_opencv_reads(definition: Definition) -> Definition:
         spec.top[:] = [latest.get(name, name) for name in spec.top]
     del proto.layer[:]
     proto.layer.extend(specs)
+    proto.model_info.ClearField("input")  # scripts fill the inputs, and some of those described may be other stages'
     return replace(definition, proto=proto)
 
 

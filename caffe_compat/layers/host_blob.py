@@ -52,7 +52,8 @@ class Memory:
             return self._tensor.to(device)
         if self._tensor is None and self._buffer is None:
             return torch.zeros(shape, device=device)
-        return torch.from_numpy(self.array(shape)).to(device, copy=True)
+        # NumPy copies, since torch's threads would go on spinning while those of another back end need the cores.
+        return torch.from_numpy(self.array(shape).copy()).to(device)
 
     def write(self, tensor: Tensor) -> None:
         self._tensor, self.catch_up = tensor.detach(), None

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from caffe_compat.backends.base import Engine
@@ -18,8 +16,8 @@ from caffe_compat.pycaffe.passes import Passes
 
 logger = logging.getLogger(__name__)
 
-# Below this, converting a network takes longer than scripts would gain.
-LEAST_OPERATIONS = 200_000_000
+# Converting a smaller network pays only in a script that runs it again and again.
+LEAST_OPERATIONS, LEAST_PASSES = 200_000_000, 10
 
 
 def file_digests(*paths: Path | None) -> list[str | None]:
@@ -42,9 +40,9 @@ class Shortcut:
         self._digests = digests
         self._engine: Engine | None = None
         self._inputs: dict[str, Tensor] | None = None
+        self._passes_to_wait = LEAST_PASSES if sum(step.cost for step in module.steps) < LEAST_OPERATIONS else 0
         self._usable = (
             all(digests)
-            and sum(step.cost for step in module.steps) >= LEAST_OPERATIONS
             and not passes.feed.streams
             and not any(node.has_backward or any(node.loss_weights) for node in passes.nodes)
             and not any(step.bottoms and module.inputs.keys() & step.tops for step in module.steps)
@@ -58,6 +56,9 @@ class Shortcut:
         self._usable &= not watched and not any(blob.is_exposed for blob in passes.weights)
         if not self._usable or process.current_device().type != "cpu":
             return False
+        if self._passes_to_wait:
+            self._passes_to_wait -= 1
+            return False
         inputs = passes.given_inputs()
         try:
             self._engine = self._engine or self._open_engine()
@@ -69,7 +70,8 @@ class Shortcut:
         if passes.reshaped_for != [tensor.shape for tensor in inputs.values()]:
             passes.reshape()
         for name in self.outputs:
-            passes.blobs[name].assign(torch.from_numpy(np.asarray(results[name], np.float32)))
+            passes.blobs[name].shape = results[name].shape
+            passes.blobs[name].data = results[name]
         self._inputs = inputs
         for blob in (*self._inner.values(), *passes.weights):
             blob.values.catch_up = self.catch_up

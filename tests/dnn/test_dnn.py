@@ -155,3 +155,14 @@ def test_a_crop_class_that_does_something_else_is_refused(net):
 def test_other_frameworks_stay_with_opencv(cli):
     Path("other.py").write_text("import cv2\ncv2.dnn.readNet('gone.onnx')")
     assert "cv2.error" in cli("run", "other.py").err
+
+
+def test_model_info_may_describe_the_inputs_of_other_stages(net):
+    staged = """model_info { input { name: "data" role: IMAGE } input { name: "flow" role: FLOW } }
+    layer { name: "flow" type: "Input" top: "flow" include { stage: "flow" }
+            input_param { shape { dim: [1, 2, 8, 8] } } }
+    """
+    Path("staged.prototxt").write_text(NET + staged)
+    other = dnn.readNetFromCaffe("staged.prototxt", "net.caffemodel")
+    other.setInput(np.ones((1, 3, 8, 8)))
+    np.testing.assert_array_equal(other.forward("scores"), net.forward("scores"))

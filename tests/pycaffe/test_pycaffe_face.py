@@ -218,6 +218,18 @@ def test_the_shortcut_leaves_every_blob_as_the_layers_would(quick_and_plain):
     np.testing.assert_allclose(feed(quick, 5), feed(plain, 5), atol=1e-5)
 
 
+def test_a_small_network_takes_the_shortcut_once_it_has_run_often(quick_and_plain, monkeypatch, tmp_path):
+    _, plain, _ = quick_and_plain
+    monkeypatch.setattr("caffe_compat.pycaffe.shortcut.LEAST_OPERATIONS", 10**12)
+    net, run = caffe.Net(tmp_path / "case/net.prototxt", tmp_path / "case/weights.caffemodel", 1, dialect="hed"), []
+    net._module.steps[1].layer.register_forward_hook(lambda *arguments: run.append(1))
+    for seed in range(14):
+        np.testing.assert_allclose(feed(net, seed), feed(plain, seed), atol=1e-5)
+    assert len(run) == 10
+    for name, blob in net.blobs.items():
+        np.testing.assert_allclose(blob.data, plain.blobs[name].data, atol=1e-4)
+
+
 @pytest.mark.parametrize("keeps_times", [False, True])
 def test_the_shortcut_never_reads_a_file_that_has_changed(quick_and_plain, tmp_path, keeps_times):
     quick, plain, run = quick_and_plain
