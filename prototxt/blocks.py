@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from caffe_compat.converters.weights.trunk_names import RESNET_BLOCKS, VGG16_CONVOLUTIONS, resnet_block, resnet_norms
 from caffe_compat.prototxt.draft import Draft
 
@@ -16,6 +19,12 @@ IMAGENET_INPUT = {
 HED_MEAN = [104.00699, 116.66877, 122.67892]
 # EfficientNet-Lite0 after its first block: (channels, kernel, stride, blocks) for each stage.
 _LITE0_STAGES = ((24, 3, 2, 2), (40, 5, 2, 2), (80, 3, 2, 3), (112, 5, 1, 3), (192, 5, 2, 4))
+
+
+def imagenet_blob(picture: NDArray[Any]) -> NDArray[np.float32]:
+    """An RGB picture as the (3, H, W) input of an ImageNet trunk."""
+    values = (picture - np.array(IMAGENET_INPUT["mean"])) * IMAGENET_INPUT["scale"]
+    return np.asarray(values.transpose(2, 0, 1), np.float32)
 
 
 def adamw(base_lr: float, weight_decay: float) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from caffe_compat.inference.network import calibration
 from caffe_compat.media import Array
 from caffe_compat.media.images import IMAGE_SUFFIXES, read_image, resize, write_image
 from caffe_compat.models import ModelSource
-from caffe_compat.prototxt.blocks import IMAGENET_INPUT
+from caffe_compat.prototxt.blocks import imagenet_blob
 from caffe_compat.prototxt.edges.drawings import drawing, framed, page
 
 logger = logging.getLogger(__name__)
@@ -80,8 +80,7 @@ def write_example(teacher: Engine, folder: Path, name: str, example: Example, se
     picture, lines = example(np.random.default_rng(seed))
     soft = np.zeros(picture.shape[:2])
     if lines is None:
-        blob = ((picture - np.array(IMAGENET_INPUT["mean"])) * IMAGENET_INPUT["scale"]).transpose(2, 0, 1)
-        soft = expit(teacher({"data": blob[None]})["logits"][0, 0])
+        soft = expit(teacher({"data": imagenet_blob(picture)[None]})["logits"][0, 0])
     elif lines.any():
         soft = np.mean([np.exp(-np.square(distance_transform_edt(~each) / SPREAD) / 2) for each in lines], 0)
     write_image(folder / f"{name}.bmp", picture)  # decoding PNG would hold up a GPU

@@ -5,6 +5,7 @@ convolution is fitted again, to give what it gave before.
 """
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from caffe_compat.files import visible_files
 from caffe_compat.media.images import IMAGE_SUFFIXES, read_image, resize
 from caffe_compat.models import fetch
 from caffe_compat.net import Net
-from caffe_compat.prototxt.blocks import IMAGENET_INPUT, efficientnet_lite0
+from caffe_compat.prototxt.blocks import efficientnet_lite0, imagenet_blob
 from caffe_compat.prototxt.draft import Draft
 from caffe_compat.schema.definition import define
 from caffe_compat.schema.messages import pb
@@ -43,55 +44,75 @@ def trunk_net(weights: Weights, activation: str) -> Net:
     return net
 
 
-def _blocks(net: Net) -> list[tuple[str, str, str, str]]:
-    """For each: its prefix, its first convolution, that one's normalisation, and its last convolution."""
-    later = [name.removesuffix("conv_pwl") for name in weighted_layers(net) if name.endswith("conv_pwl")]
-    first = "blocks.0.0."
-    return [(first, "conv_stem", "bn1", f"{first}conv_pw")] + [
-        (each, f"{each}conv_pw", f"{each}bn1", f"{each}conv_pwl") for each in later
-    ]
+class _Block(NamedTuple):
+    """The names of its three convolutions, each with its normalisation, and of its output."""
+
+    widening: str
+    widening_norm: str
+    depthwise: str
+    depthwise_norm: str
+    projection: str
+    projection_norm: str
+    top: str
+
+
+def _blocks(net: Net) -> list[_Block]:
+    def block(prefix: str) -> _Block:
+        names = [prefix + name for name in ("conv_pw", "bn1", "conv_dw", "bn2", "conv_pwl", "bn3")]
+        return _Block._make([*names, f"{prefix}sum" if f"{prefix}sum" in net.shapes else names[4]])
+
+    first = (f"blocks.0.0.{name}" for name in ("conv_dw", "bn1", "conv_pw", "bn2", "conv_pw"))
+    later = (name.removesuffix("conv_pwl") for name in weighted_layers(net) if name.endswith("conv_pwl"))
+    return [_Block("conv_stem", "bn1", *first), *map(block, later)]
 
 
 def _rows(maps: Tensor) -> Tensor:
     return maps.movedim(1, -1).flatten(0, -2)
 
 
+def _revive_dead_channels(net: Net, block: _Block, pictures: Tensor) -> None:
+    """A dead channel has next to no variance, so it could blow up in training.
+
+    It becomes a copy of a much clipped one that gives only the excess over 6, which the fit can then take off. If too
+    few are clipped, the excess over 1 at least differs from the original.
+    """
+    layers = weighted_layers(net)
+    filters = layers[block.projection].blobs[0][:, :, 0, 0]
+    variances = torch.minimum(layers[block.widening_norm].blobs[1], layers[block.depthwise_norm].blobs[1])
+    dead = (variances < 1e-4).nonzero()[:, 0]
+    excess = (_rows(net.run({"data": pictures}, [block.depthwise])[block.depthwise]) - 6).relu().std(0)
+    copied = (excess * filters.norm(dim=0)).index_fill(0, dead, -1).argsort(descending=True)[: len(dead)]
+    for name in (block.widening, block.widening_norm, block.depthwise, block.depthwise_norm):
+        for blob in [*layers[name].blobs, *(layers[f"{name}_scale"].blobs if "bn" in name else ())]:
+            if len(blob) == len(variances):
+                blob[dead] = blob[copied]
+    shifts = layers[f"{block.depthwise_norm}_scale"].blobs[1]
+    shifts[dead] -= torch.where(excess[copied] > 0.05, 6, 1)
+    filters[:, dead] = 0
+
+
+def _refit_projection(net: Net, block: _Block, pictures: Tensor, wanted: Tensor) -> None:
+    """By ridge regression."""
+    layers, found = weighted_layers(net), net.run({"data": pictures}, [block.depthwise, block.top])
+    inputs, errors = _rows(found[block.depthwise]), _rows(wanted - found[block.top])
+    means = inputs.mean(0)
+    gram = (inputs := inputs - means).T @ inputs
+    gram.diagonal().add_(_RIDGE * gram.diagonal().median())
+    change = torch.linalg.solve(gram, inputs.T @ errors).T
+    mean, variance, _ = layers[block.projection_norm].blobs
+    gain = layers[f"{block.projection_norm}_scale"].blobs[0] / (variance + 1e-5).sqrt()
+    layers[block.projection].blobs[0][:, :, 0, 0] += change / gain[:, None]
+    mean -= (errors.mean(0) - change @ means) / gain
+
+
 @torch.no_grad()
 def without_relu6(weights: Weights, pictures: Tensor) -> Weights:
     net = trunk_net(weights, "ReLU")
-    layers, blocks = weighted_layers(net), _blocks(net)
-    tops = {block: f"{block}sum" if f"{block}sum" in net.shapes else projection for block, *_, projection in blocks}
-    wanted = trunk_net(weights, "ReLU6").run({"data": pictures}, tops.values())
-    for block, widening, widening_norm, projection in blocks:
-        depthwise, top = f"{block}conv_dw", tops[block]
-        depthwise_norm, last_norm = (f"{block}bn{number - (widening == 'conv_stem')}" for number in (2, 3))
-        filters = layers[projection].blobs[0][:, :, 0, 0]
-
-        # A dead channel has next to no variance, so it could blow up in training. It becomes a copy of a much
-        # clipped one that gives only the excess over 6, which the fit can then take off. If too few are clipped,
-        # the excess over 1 at least differs from the original.
-        variances = torch.minimum(layers[widening_norm].blobs[1], layers[depthwise_norm].blobs[1])
-        dead = (variances < 1e-4).nonzero()[:, 0]
-        excess = (_rows(net.run({"data": pictures[:8]}, [depthwise])[depthwise]) - 6).relu().std(0)
-        copied = (excess * filters.norm(dim=0)).index_fill(0, dead, -1).argsort(descending=True)[: len(dead)]
-        for name in (widening, widening_norm, depthwise, depthwise_norm):
-            for blob in [*layers[name].blobs, *(layers[f"{name}_scale"].blobs if "bn" in name else ())]:
-                if len(blob) == len(variances):
-                    blob[dead] = blob[copied]
-        shifts = layers[f"{depthwise_norm}_scale"].blobs[1]
-        shifts[dead] -= torch.where(excess[copied] > 0.05, 6, 1)
-        filters[:, dead] = 0
-
-        found = net.run({"data": pictures}, [depthwise, top])
-        inputs, errors = _rows(found[depthwise]), _rows(wanted[top] - found[top])
-        means = inputs.mean(0)
-        gram = (inputs := inputs - means).T @ inputs
-        gram.diagonal().add_(_RIDGE * gram.diagonal().median())
-        change = torch.linalg.solve(gram, inputs.T @ errors).T
-        (mean, variance, _), scale = layers[last_norm].blobs, layers[f"{last_norm}_scale"].blobs[0]
-        gain = scale / (variance + 1e-5).sqrt()
-        filters += change / gain[:, None]
-        mean -= (errors.mean(0) - change @ means) / gain
+    blocks = _blocks(net)
+    wanted = trunk_net(weights, "ReLU6").run({"data": pictures}, [block.top for block in blocks])
+    for block in blocks:
+        _revive_dead_channels(net, block, pictures[:8])
+        _refit_projection(net, block, pictures, wanted[block.top])
     return weights_of(net)
 
 
@@ -101,8 +122,7 @@ def imagenet_weights(folder: Path) -> Weights:
 
 
 def picture_batch(paths: list[Path]) -> Tensor:
-    pictures = np.stack([resize(read_image(path), _SIDE, _SIDE) for path in paths])
-    return torch.tensor((pictures - IMAGENET_INPUT["mean"]) * IMAGENET_INPUT["scale"]).float().permute(0, 3, 1, 2)
+    return torch.tensor(np.stack([imagenet_blob(resize(read_image(path), _SIDE, _SIDE)) for path in paths]))
 
 
 def main(photos: Path, file: Path) -> None:

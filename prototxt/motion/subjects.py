@@ -18,7 +18,7 @@ from caffe_compat.errors import import_extra
 from caffe_compat.files import visible_files, write_text
 from caffe_compat.media import Array, Picture
 from caffe_compat.media.images import IMAGE_SUFFIXES, read_image, resize, write_image
-from caffe_compat.prototxt.blocks import IMAGENET_INPUT
+from caffe_compat.prototxt.blocks import imagenet_blob
 from caffe_compat.training.iteration import lower_precision
 
 SAM = "facebook/sam2.1-hiera-tiny"
@@ -45,10 +45,9 @@ def candidates(sam: Any, photo: Picture) -> tuple[Array, Array]:
     def tensor(values: Any) -> torch.Tensor:
         return torch.tensor(np.asarray(values, np.float32), device=sam.device)[None]
 
-    pixels = (resize(photo, SIDE, SIDE) - np.array(IMAGENET_INPUT["mean"])) * IMAGENET_INPUT["scale"]
     prompts = {"input_points": SIDE * tensor(POINTS)[:, :, None]}, {"input_boxes": SIDE * tensor(BOXES)}
     with lower_precision("fast", sam.device):
-        features = sam.get_image_embeddings(tensor(pixels.transpose(2, 0, 1)))
+        features = sam.get_image_embeddings(tensor(imagenet_blob(resize(photo, SIDE, SIDE))))
         answers = [sam(image_embeddings=features, **prompt) for prompt in prompts]
     logits = torch.cat([each.pred_masks[0].flatten(0, 1) for each in answers])
     overlaps = torch.cat([each.iou_scores.flatten() for each in answers])

@@ -127,7 +127,8 @@ def test_the_work_of_tiling_grows_with_the_pixels():
 @BACKENDS
 def test_fast_reports_its_error_and_does_not_depend_on_the_first_picture(tmp_path, backend, caplog, monkeypatch):
     monkeypatch.setenv("CAFFE_COMPAT_BACKEND", backend)
-    wide = conv("a", "data", 64) + relu("a") + conv("b", "a", 64, 1) + relu("b") + conv("logit", "b", 1)
+    # After a ReLU, `b` would skip zeros in fp32.
+    wide = conv("a", "data", 64) + conv("b", "a", 64, 1) + relu("b") + conv("logit", "b", 1)
     source, picture = seeded(tmp_path, PICTURE + wide + layer("Sigmoid", "edges", "logit"))[1], photo(96, 128)
     with caplog.at_level(logging.INFO):
         first, second = (Detector(source, device="cpu", precision="fast") for _ in range(2))
