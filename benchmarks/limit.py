@@ -1,11 +1,11 @@
 """The processor's limit: multiply-adds that touch no memory, on all cores."""
 
+import timeit
 from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.timing import race
 from caffe_compat.backends.devices import thread_count
 from caffe_compat.backends.native.compiling import Target, compiled
 from caffe_compat.backends.native.memory import address
@@ -32,5 +32,6 @@ def _multiply_add(code: Code, job: _Job, steps: int) -> None:
 def multiply_adds_a_second() -> float:
     target, threads, values, launches = Target.here(), thread_count(), np.full(64, 0.5, np.float32), Launches()
     launches.add(compiled(_multiply_add, target, _STEPS), tasks := threads * _TASKS_A_THREAD, [address(values)])
-    seconds = race({"": partial(shared_pool(target, threads).run, [launches])}, pause=0)[""]
+    # The best of many, since other work can only slow it down.
+    seconds = min(timeit.repeat(partial(shared_pool(target, threads).run, [launches]), number=1, repeat=50))
     return tasks * _SUMS * _STEPS * target.lanes / seconds

@@ -10,6 +10,9 @@ ROOT = Path(__file__).parent.parent
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has a core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Else each of the many processes that tests start would compile all its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 

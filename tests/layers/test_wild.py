@@ -19,6 +19,8 @@ from tests.layers.peers import opencv_outputs
 from tests.layers.small_nets import Exported, layer, noises
 
 DEPLOY_FILES = 38
+# At full width each takes a minute or more. Another copy of VGG-16 stands for large files.
+NARROWED = ("voc-fcn8s/", "pspnet50", "fcn32s-heavy", "/VGG/")
 PHOTO = Path(caffe_compat.__file__).with_name("sample.jpg")
 FLOWNETS = {
     "FlowNetC": "liruoteng+FlowNet/models/flownet/model_corr/deploy.tpl.prototxt",
@@ -108,6 +110,9 @@ def test_deploy_file_builds_runs_and_exports(wild, peers_python, index, tmp_path
     assert len(rows) == DEPLOY_FILES
     path, weights = wild / rows[index]["path"], rows[index]["pairs_with"]
     print(path)
+    if any(name in str(path) for name in NARROWED):
+        text = re.sub(r"(?<=num_output: )(256|512|1024|2048|4096)\b", lambda n: str(int(n[0]) // 8), path.read_text())
+        (path := tmp_path / path.name).write_text(text)
     net = trained(path, wild / weights) if weights else unfilled(path)
     if not weights:
         net.randomize()

@@ -82,7 +82,7 @@ def run(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_way_into_an_environment_keeps_its_opencv(run):
-    run(*UV_INSTALL, "opencv-contrib-python-headless==4.14.*")
+    run(*UV_INSTALL, "opencv-contrib-python-headless==4.14.*", "torch")
     run("git", "clone", "--quiet", ROOT, "clone")
     (line,) = re.findall(r"^pip install \.$", (ROOT / "docs/installing.md").read_text(encoding="utf-8"), re.MULTILINE)
     run("bash", "-c", f"cd clone && {line}")

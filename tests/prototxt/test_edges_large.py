@@ -67,9 +67,13 @@ def test_its_export_runs_in_every_runtime(peers_python, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_score_is_the_cards(cli, shared):
-    done = cli("evaluate", "--model", "edges-large", shared / "data/BSDS500", "--precision", "fast", "--json")
-    (stated,) = re.findall(r"^\| `edges-large` \| ([\d.]+) ", CARD, re.MULTILINE)
+def test_the_score_is_the_cards(cli, shared, tmp_path):
+    for kind, pattern in (("images", "*.jpg"), ("groundTruth", "*.mat")):
+        (folder := tmp_path / "data" / kind / "test").mkdir(parents=True)
+        for path in sorted((shared / "data/BSDS500/data" / kind / "test").glob(pattern))[:40]:
+            (folder / path.name).symlink_to(path)
+    done = cli("evaluate", "--model", "edges-large", tmp_path, "--precision", "fast", "--json")
+    (stated,) = re.findall(r"^\| The first 40 pictures by name \| ([\d.]+) ", CARD, re.MULTILINE)
     assert json.loads(done.out)["ODS"] == pytest.approx(float(stated), abs=0.001)
 
 

@@ -11,7 +11,7 @@ from caffe_compat.backends.native.memory import Floats, aligned
 from caffe_compat.backends.native.plan import Launch, Plan, SingleLaunch
 from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds, windows
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture
-from caffe_compat.backends.native.sparse import Sparsity, Task, end_if_sparse, slices_of
+from caffe_compat.backends.native.sparse import Sparsity, Task, end_if_sparse
 from caffe_compat.graph.ops import Conv
 
 # A task's inputs stay in the second-level cache while each block of weights passes over them.
@@ -38,7 +38,7 @@ class _Job(NamedTuple):
     starts: Array
     runs: Number
     run: Number
-    slices: Array
+    sparsity: Array
 
 
 class DirectConvolution(SingleLaunch):
@@ -68,6 +68,7 @@ class DirectConvolution(SingleLaunch):
         most = min(max(_WORDS_IN_TASK // fresh_words, 8 * block.rows), _MOST_PIXELS)
         parts, shares = cut(pixels, most, len(weights), block, plan.threads, by_weights=pixels < self._conv.outputs)
         groups = max(_WORDS_IN_CHUNK // depth // block.rows, 1) if weights.size <= _FEW_WEIGHTS else _MOST_PIXELS
+        sparsity = Sparsity.of(self._conv.outputs, starts[::run], run, block, _SPARSE_PERCENT[block.lanes])
         job = _Job(
             source=x[:: window.stride[0], :: window.stride[1]],
             weights=weights,
@@ -80,10 +81,11 @@ class DirectConvolution(SingleLaunch):
             starts=starts[::run].copy(),
             runs=depth // run,
             run=run,
-            slices=slices_of(starts[::run], run),
+            sparsity=sparsity.table,
         )
-        sparsity = Sparsity.of(self._conv.outputs, depth // run, run, block, _SPARSE_PERCENT[block.lanes])
-        return Launch(compiled(_convolve, plan.target, block, self._ending, run == 1, sparsity), parts * shares, job)
+        return Launch(
+            compiled(_convolve, plan.target, block, self._ending, run == 1, sparsity.blocks), parts * shares, job
+        )
 
 
 def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
@@ -96,17 +98,17 @@ def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
     return run if run >= 8 else 1
 
 
-def _convolve(
-    code: Code, job: _Job, block: Block, ending: Ending, single_words: bool, sparsity: Sparsity | None
-) -> None:
+def _convolve(code: Code, job: _Job, block: Block, ending: Ending, single_words: bool, panel_blocks: int) -> None:
     """A task is a part of the pixels by a share of the outputs."""
     result, depth = job.result, job.runs * job.run
     pixels = result.rows * result.columns
     first, count = part_bounds(code.task % job.parts, job.parts, pixels, block)
     start, outputs = share_bounds(code.task // job.parts, job.shares, result.channels, block)
     windows(code, code.scratch, job.source, result.columns, first, count, block)
-    if sparsity:
-        end_if_sparse(code, job, job.weights, Task(code.scratch, first, count, start, outputs), block, ending, sparsity)
+    if panel_blocks:
+        end_if_sparse(
+            code, job, job.weights, Task(code.scratch, first, count, start, outputs), block, ending, panel_blocks
+        )
 
     # The next block's weights follow this one's, and are fetched at an even pace while those are in use.
     pace = (code.integer(block.width * block.rows) // count.at_most(job.chunk) + 1).at_most(LINE)

@@ -15,7 +15,7 @@ from caffe_compat.backends.native.pairs import INPUT_RANGE, TINY, input_gain, pa
 from caffe_compat.backends.native.plan import Launch, Plan, SingleLaunch
 from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds, windows
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Value
-from caffe_compat.backends.native.sparse import Sparsity, Task, end_if_sparse, slices_of
+from caffe_compat.backends.native.sparse import Sparsity, Task, end_if_sparse
 from caffe_compat.graph.ops import Conv
 
 _MOST_PIXELS, _WORDS_IN_TASK = 96, 128 << 10
@@ -44,7 +44,7 @@ class _Job(NamedTuple):
     run: Number
     # For skipping zeros, in fp32.
     plain_weights: Array
-    slices: Array
+    sparsity: Array
 
 
 def suits_pairs(conv: Conv) -> bool:
@@ -86,7 +86,7 @@ class DirectInPairs(SingleLaunch):
         percent = (
             _SPARSE_PERCENT_WITH_VNNI if {"avx512vnni", "avxvnni"} & set(plan.target.features) else _SPARSE_PERCENT
         )
-        sparsity = Sparsity.of(self._conv.outputs, len(starts), self._run, block, percent)
+        sparsity = Sparsity.of(self._conv.outputs, starts, self._run, block, percent)
         job = _Job(
             source=x[:: window.stride[0], :: window.stride[1]],
             addend=result if addend is None else in_even_steps(plan, addend),
@@ -100,13 +100,13 @@ class DirectInPairs(SingleLaunch):
             starts=starts,
             runs=len(starts),
             run=self._run,
-            plain_weights=self._plain.weights[0] if sparsity else weights,
-            slices=slices_of(starts, self._run),
+            plain_weights=self._plain.weights[0] if sparsity.blocks else weights,
+            sparsity=sparsity.table,
         )
-        return Launch(compiled(_convolve, plan.target, block, self._ending, sparsity), parts * shares, job)
+        return Launch(compiled(_convolve, plan.target, block, self._ending, sparsity.blocks), parts * shares, job)
 
 
-def _convolve(code: Code, job: _Job, block: Block, ending: Ending, sparsity: Sparsity | None) -> None:
+def _convolve(code: Code, job: _Job, block: Block, ending: Ending, panel_blocks: int) -> None:
     """Each group of `block.rows` pixels has a slot in scratch memory: a line for its scale, and its int16 windows."""
     pixels, outputs = job.result.rows * job.result.columns, job.result.channels
     first, count = part_bounds(code.task % job.parts, job.parts, pixels, block)
@@ -117,8 +117,10 @@ def _convolve(code: Code, job: _Job, block: Block, ending: Ending, sparsity: Spa
     stride = (words + (code.lanes // 2 + LINE - 1)) // LINE * LINE
     slot_size = stride * block.rows + LINE
     windows(code, corners, job.source, job.result.columns, first, count, block)
-    if sparsity:
-        end_if_sparse(code, job, job.plain_weights, Task(corners, first, count, start, length), block, ending, sparsity)
+    if panel_blocks:
+        end_if_sparse(
+            code, job, job.plain_weights, Task(corners, first, count, start, length), block, ending, panel_blocks
+        )
 
     with code.loop(groups) as group:
         sources = [code.get(corners, group.index * block.rows + row) for row in range(block.rows)]

@@ -68,8 +68,8 @@ class Value:
     def __and__(self, other: Value) -> Value:
         return Value(self.builder, self.builder.and_(self.raw, other.raw))
 
-    def __invert__(self) -> Value:
-        return Value(self.builder, self.builder.not_(self.raw))
+    def __lshift__(self, bits: Value) -> Value:
+        return Value(self.builder, self.builder.shl(self.raw, bits.raw))
 
     def __lt__(self, other: Operand) -> Value:
         return self._compare("<", other)

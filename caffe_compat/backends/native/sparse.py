@@ -5,7 +5,6 @@ That keeps pace only from the first-level cache, so all of a task's pixels use a
 The sums are those of the plain kernel, in the same order.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,42 +19,38 @@ _SLICE = 64
 _FEWEST_VECTORS, _MOST_VECTORS, _MOST_WIDTH = 8, 12, 128
 # A shallower window is not worth looking through, and a deeper one's bits would not fit in scratch memory.
 _LEAST_RUN, _MOST_DEPTH = 48, 1 << 16
+# Of the outputs that whole panels work out.
+_LEAST_USEFUL = 0.8
 # Every so many pixels are looked at to choose the kernel.
 _PROBE_STEP = 11
 # In words of scratch memory, which the caller may use.
 _RESERVED = 1024
 
 
-@dataclass(frozen=True)
-class Sparsity:
-    """How a kernel skips zeros, in tasks of which less than `percent` are other values."""
+class Sparsity(NamedTuple):
+    """How a kernel skips zeros."""
 
-    # The blocks of outputs in a panel.
+    # The blocks of outputs in a panel, or 0 if skipping does not suit the convolution.
     blocks: int
-    percent: int
-    # Whether some slices are short.
-    ragged: bool
+    # For the job's `sparsity`: the percentage and the number of slices, and then for each slice where it starts, its
+    # first row of weights and its length.
+    table: NDArray[np.int64]
 
     @classmethod
-    def of(cls, outputs: int, runs: int, run: int, block: Block, percent: int) -> Sparsity | None:
-        """For a window of `runs` runs of `run` words. None if skipping does not suit it."""
+    def of(cls, outputs: int, starts: NDArray[np.int64], run: int, block: Block, percent: int) -> Sparsity:
+        """For a window with `run` words at each of `starts`, in tasks where under `percent` of those are not zero."""
         blocks, widest = -(-outputs // block.width), min(_MOST_WIDTH // block.lanes, _MOST_VECTORS)
         counts = [count for count in range(1, widest + 1) if _FEWEST_VECTORS <= count * block.vectors <= widest]
         best = min(counts, key=lambda count: (-blocks % count, -count), default=0)
-        if not best or run < _LEAST_RUN or runs * run > _MOST_DEPTH:
-            return None
-        useful = blocks / (blocks + -blocks % best)
-        return cls(best, int(percent * useful), run % _SLICE != 0) if useful > 0.8 else None
-
-
-def slices_of(starts: NDArray[np.int64], run: int) -> NDArray[np.int64]:
-    """The number of a window's slices, and for each: where it starts, its first row of weights and its length."""
-    slices = [
-        (start + word, index * run + word, min(run - word, _SLICE))
-        for index, start in enumerate(starts.tolist())
-        for word in range(0, run, _SLICE)
-    ]
-    return np.append(len(slices), slices)
+        useful = best and blocks / (blocks + -blocks % best)
+        if useful <= _LEAST_USEFUL or run < _LEAST_RUN or len(starts) * run > _MOST_DEPTH:
+            return cls(0, starts)
+        slices = [
+            (start + word, index * run + word, min(run - word, _SLICE))
+            for index, start in enumerate(starts.tolist())
+            for word in range(0, run, _SLICE)
+        ]
+        return cls(best, np.append([int(percent * useful), len(slices)], slices))
 
 
 class Task(NamedTuple):
@@ -69,20 +64,20 @@ class Task(NamedTuple):
 
 
 def end_if_sparse(
-    code: Code, job: Any, weights: Pointer, task: Task, block: Block, ending: Ending, sparsity: Sparsity
+    code: Code, job: Any, weights: Pointer, task: Task, block: Block, ending: Ending, blocks: int
 ) -> None:
     """Do the task and leave the kernel, if it has enough zeros. `weights` are floats, as (blocks, depth, width)."""
-    writer = _Writer(code, job, task, block, sparsity)
-    with code.only_if(writer.nonzero_percent() < sparsity.percent):
+    writer = _Writer(code, job, task, block, blocks)
+    with code.only_if(writer.nonzero_percent() < code.read_integer(job.sparsity, 0)):
         writer.convolve(weights, ending)
         code.return_now()
 
 
 class _Writer:
-    def __init__(self, code: Code, job: Any, task: Task, block: Block, sparsity: Sparsity) -> None:
-        self.code, self.job, self.task, self.block, self.sparsity = code, job, task, block, sparsity
-        self.slices, self.depth = code.read_integer(job.slices, 0), job.runs * job.run
-        self.width = sparsity.blocks * block.width
+    def __init__(self, code: Code, job: Any, task: Task, block: Block, blocks: int) -> None:
+        self.code, self.job, self.task, self.block, self.blocks = code, job, task, block, blocks
+        self.slices, self.depth = code.read_integer(job.sparsity, 1), job.runs * job.run
+        self.width = blocks * block.width
         self.shifts = code.scratch + _RESERVED
         self.sums = self.shifts + self.width
         self.masks = self.sums + task.pixels * self.width
@@ -104,7 +99,7 @@ class _Writer:
             code.put_integer(self.masks, each.index * task.pixels + pixel.index, mask.equals(0).choose(mask + 1, mask))
         with code.loop(task.outputs, step=self.width) as panel:
             # Blocks past the end repeat the last.
-            offsets = (panel.index + index * block.width for index in range(self.sparsity.blocks))
+            offsets = (panel.index + index * block.width for index in range(self.blocks))
             firsts = [task.start + each.at_most(task.outputs - block.width) for each in offsets]
             channels = [first + lane for first in firsts for lane in range(0, block.width, code.lanes)]
             for index, channel in enumerate(channels):
@@ -154,13 +149,12 @@ class _Writer:
         return step.values[1:]
 
     def _slice(self, index: Value) -> list[Value]:
-        return [self.code.read_integer(self.job.slices, index * 3 + field) for field in (1, 2, 3)]
+        return [self.code.read_integer(self.job.sparsity, index * 3 + field) for field in (2, 3, 4)]
 
     def _nonzero(self, pixel: Value, index: Value) -> Value:
         """A bit for each word of a slice."""
         code, (offset, _, length) = self.code, self._slice(index)
-        place, bits = code.get(self.task.corners, pixel) + offset, code.integer(0)
-        for lane in range(0, _SLICE, code.lanes):
-            vector = code.load(place + lane, length - lane if self.sparsity.ragged else None)
-            bits += code.nonzero_lanes(vector) * (1 << lane)
-        return bits
+        place = code.get(self.task.corners, pixel) + offset
+        with code.loop(length, [code.integer(0)], step=code.lanes) as word:
+            word.values[0] += code.nonzero_lanes(code.load(place + word.index, length - word.index)) << word.index
+        return word.values[0]
