@@ -92,7 +92,8 @@ def with_zeros(x, share):
     ("outputs", "inputs", "kernel", "size"),
     [(128, 64, 1, (21, 30)), (1000, 150, 1, (3, 5)), (250, 200, 1, (1, 1)), (384, 50, 2, (9, 8)), (128, 64, 2, (1, 2))],
 )
-def test_zeros_are_skipped_in_full_precision(target, numbers, outputs, inputs, kernel, size):
+def test_zeros_are_skipped_in_full_precision(monkeypatch, target, numbers, outputs, inputs, kernel, size):
+    monkeypatch.setenv("CAFFE_COMPAT_THREADS", "2")  # with many, each has too few outputs
     op = filters(outputs, inputs, (kernel, kernel), (kernel, 1), (kernel - 1,) * 2)
     x = with_zeros(noise(2, inputs, *size), 0.8)
     x[1, :, 0] = 0

@@ -83,9 +83,8 @@ class DirectConvolution(SingleLaunch):
             run=run,
             sparsity=sparsity.table,
         )
-        return Launch(
-            compiled(_convolve, plan.target, block, self._ending, run == 1, sparsity.blocks), parts * shares, job
-        )
+        kernel = compiled(_convolve, plan.target, block, self._ending, run == 1, sparsity.blocks)
+        return Launch(kernel, parts * shares, job)
 
 
 def _longest_run(sizes: tuple[int, ...], steps: list[int]) -> int:
@@ -106,9 +105,8 @@ def _convolve(code: Code, job: _Job, block: Block, ending: Ending, single_words:
     start, outputs = share_bounds(code.task // job.parts, job.shares, result.channels, block)
     windows(code, code.scratch, job.source, result.columns, first, count, block)
     if panel_blocks:
-        end_if_sparse(
-            code, job, job.weights, Task(code.scratch, first, count, start, outputs), block, ending, panel_blocks
-        )
+        task = Task(code.scratch, first, count, start, outputs)
+        end_if_sparse(code, job, job.weights, task, block, ending, panel_blocks)
 
     # The next block's weights follow this one's, and are fetched at an even pace while those are in use.
     pace = (code.integer(block.width * block.rows) // count.at_most(job.chunk) + 1).at_most(LINE)

@@ -83,9 +83,8 @@ class DirectInPairs(SingleLaunch):
         pixels, most = len(result) * result.shape[1], _WORDS_IN_TASK // weights.shape[1] // block.rows * block.rows
         most = min(max(most, block.rows), _MOST_PIXELS)
         parts, shares = cut(pixels, most, len(weights), block, plan.threads, 4 * pixels < self._conv.outputs)
-        percent = (
-            _SPARSE_PERCENT_WITH_VNNI if {"avx512vnni", "avxvnni"} & set(plan.target.features) else _SPARSE_PERCENT
-        )
+        has_vnni = not {"avx512vnni", "avxvnni"}.isdisjoint(plan.target.features)
+        percent = _SPARSE_PERCENT_WITH_VNNI if has_vnni else _SPARSE_PERCENT
         sparsity = Sparsity.of(self._conv.outputs, starts, self._run, block, percent)
         job = _Job(
             source=x[:: window.stride[0], :: window.stride[1]],
@@ -118,9 +117,8 @@ def _convolve(code: Code, job: _Job, block: Block, ending: Ending, panel_blocks:
     slot_size = stride * block.rows + LINE
     windows(code, corners, job.source, job.result.columns, first, count, block)
     if panel_blocks:
-        end_if_sparse(
-            code, job, job.plain_weights, Task(corners, first, count, start, length), block, ending, panel_blocks
-        )
+        task = Task(corners, first, count, start, length)
+        end_if_sparse(code, job, job.plain_weights, task, block, ending, panel_blocks)
 
     with code.loop(groups) as group:
         sources = [code.get(corners, group.index * block.rows + row) for row in range(block.rows)]

@@ -16,14 +16,14 @@ from caffe_compat.backends.native.simd import LINE, Code, Pointer, Value
 # The inputs of a panel, which are a slice of the window: one for each bit of an integer.
 _SLICE = 64
 # Fewer sums would wait for each other. More would not fit in the registers, or their weights in the cache.
-_FEWEST_VECTORS, _MOST_VECTORS, _MOST_WIDTH = 8, 12, 128
+_FEWEST_VECTORS, _MOST_VECTORS, _MOST_WIDTH = 8, 12, 144
 # A shallower window is not worth looking through, and a deeper one's bits would not fit in scratch memory.
 _LEAST_RUN, _MOST_DEPTH = 48, 1 << 16
 # Of the outputs that whole panels work out.
 _LEAST_USEFUL = 0.8
 # Every so many pixels are looked at to choose the kernel.
 _PROBE_STEP = 11
-# In words of scratch memory, which the caller may use.
+# So many words at the start of scratch memory stay the caller's.
 _RESERVED = 1024
 
 
@@ -50,7 +50,7 @@ class Sparsity(NamedTuple):
             for index, start in enumerate(starts.tolist())
             for word in range(0, run, _SLICE)
         ]
-        return cls(best, np.append([int(percent * useful), len(slices)], slices))
+        return cls(best, np.append([percent, len(slices)], slices))
 
 
 class Task(NamedTuple):
@@ -68,7 +68,9 @@ def end_if_sparse(
 ) -> None:
     """Do the task and leave the kernel, if it has enough zeros. `weights` are floats, as (blocks, depth, width)."""
     writer = _Writer(code, job, task, block, blocks)
-    with code.only_if(writer.nonzero_percent() < code.read_integer(job.sparsity, 0)):
+    # With many threads, a task's outputs may fill only part of a panel, and the rest is wasted work.
+    in_panels = (task.outputs + (writer.width - 1)) // writer.width * writer.width
+    with code.only_if(writer.nonzero_percent() * in_panels < code.read_integer(job.sparsity, 0) * task.outputs):
         writer.convolve(weights, ending)
         code.return_now()
 
@@ -123,10 +125,8 @@ class _Writer:
                 for place, picture in [(target, job.result), (addend, job.addend)][: 1 + ending.adds]:
                     for word in range(0, self.width, LINE):
                         code.prefetch(place + (picture.across * 2 + channels[0] + word))
-            sums, mask = (
-                self.sums + pixel.index * self.width,
-                code.read_integer(self.masks, index * task.pixels + pixel.index),
-            )
+            sums = self.sums + pixel.index * self.width
+            mask = code.read_integer(self.masks, index * task.pixels + pixel.index)
             source = code.get(task.corners, pixel.index) + offset
             totals = self._products(source, mask, rows, index.equals(0).choose(self.shifts, sums))
             with code.builder.if_else(is_last.raw) as (finished, unfinished):
