@@ -7,6 +7,7 @@ again for each sample, so from there on a group of samples goes through each lay
 import math
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
+from itertools import batched
 
 import numpy as np
 
@@ -42,18 +43,20 @@ class SampleStage:
         deep, group = self._deep_part(tuple((name, (1, *blob.shape[1:])) for name, blob in blobs.items()))
         if group < 2:
             return _one_by_one(self._whole, blobs, batch[0], pool)
+        return _joined(self._in_groups(deep, group, blobs, batch[0], pool), batch[0], self._planner.sizes)
+
+    def _in_groups(
+        self, deep: frozenset[Node], most: int, blobs: Blobs, count: int, pool: ThreadPool
+    ) -> Iterator[Blobs]:
+        """Groups are of about equal size, rounded up to give each thread as many samples."""
         first, later = self._split(deep)
-
-        def groups() -> Iterator[Blobs]:
-            size = math.ceil(batch[0] / math.ceil(batch[0] / group))
-            size += -size % pool.threads if size > pool.threads else 0
-            for start in range(0, batch[0], size):
-                values = {name: blob[start : start + size] for name, blob in blobs.items()}
-                values |= _one_by_one(first, values, min(size, batch[0] - start), pool)
-                values |= later({name: values[name] for name in later.planner.graph.inputs}, pool)
-                yield {name: values[name] for name in self._planner.graph.outputs}
-
-        return _joined(groups(), batch[0], self._planner.sizes)
+        size = math.ceil(count / math.ceil(count / most))
+        size += -size % pool.threads if size > pool.threads else 0
+        for start in range(0, count, size):
+            values = {name: blob[start : start + size] for name, blob in blobs.items()}
+            values |= _one_by_one(first, values, min(size, count - start), pool)
+            values |= later({name: values[name] for name in later.planner.graph.inputs}, pool)
+            yield {name: values[name] for name in self._planner.graph.outputs}
 
     def _find_deep_part(self, inputs: tuple[tuple[str, Shape], ...]) -> tuple[frozenset[Node], int]:
         """The deep layers with all that follows them, and how many samples should go through those together."""
@@ -87,11 +90,9 @@ def _weights(op: ops.Op) -> int:
 def _one_by_one(stage: PlannedStage, blobs: Blobs, count: int, pool: ThreadPool) -> Blobs:
     samples = [{name: blobs[name][n : n + 1] for name in stage.planner.graph.inputs} for n in range(count)]
     # With a sample each, threads need not wait for each other after every layer.
-    fit = stage.words_alone(samples[0], pool) * pool.threads <= _MOST_MEMORY_APART
-    apart = (count - count % pool.threads) * fit
-    turns = [samples[n : n + pool.threads] for n in range(0, apart, pool.threads)] + [
-        [each] for each in samples[apart:]
-    ]
+    fits = stage.words_alone(samples[0], pool) * pool.threads <= _MOST_MEMORY_APART
+    apart = count - count % pool.threads if fits else 0
+    turns = [*batched(samples[:apart], pool.threads, strict=True), *([each] for each in samples[apart:])]
     return _joined((found for turn in turns for found in stage.side_by_side(turn, pool)), count, stage.planner.sizes)
 
 

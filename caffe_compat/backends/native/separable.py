@@ -66,7 +66,7 @@ class SeparableConvolution:
             return self._kernels[-1](plan, result, x, *addend)
         inner, outer = (_one_row_repeated(shape[2], shape[3], channels) for shape in (wide, narrowed))
         for pictures in zip(result, x, *addend, strict=True):
-            self._in_bands(plan, list(kernels), inner, outer, *pictures)
+            self._in_bands(plan, kernels, inner, outer, *pictures)
 
     def _in_bands(
         self,
@@ -80,11 +80,11 @@ class SeparableConvolution:
     ) -> None:
         """`inner` and `outer` stand for the depthwise convolution's input and result."""
         op, window, span = self._op, self._op.depthwise.window, self._span
-        before = kernels.pop(0).prepared(plan, inner[:1], x) if op.before else None
-        middle = kernels[0].prepared(
+        before = kernels[0].prepared(plan, inner[:1], x) if op.before else None
+        middle = kernels[bool(op.before)].prepared(
             plan, outer if op.after else result, inner if op.before else x, *addend * (not op.after)
         )
-        after = kernels[1].prepared(plan, result[:1], outer[:1], *addend) if op.after else None
+        after = kernels[-1].prepared(plan, result[:1], outer[:1], *addend) if op.after else None
         if before:
             job = middle.job._replace(ring=span, source=_ring(inner))
             middle = Launch(middle.kernel, middle.tasks, job)
