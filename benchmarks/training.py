@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import interpreter, race, ratios, shared, table
+from caffe_compat.allocation import keep_between_iterations
 from caffe_compat.net import Net
 from caffe_compat.schema.messages import copied, pb
 from caffe_compat.schema.text import net_text
-from caffe_compat.training.memory import keep_between_iterations
 from caffe_compat.training.settings import read_settings
 from caffe_compat.training.solver import Solver
 

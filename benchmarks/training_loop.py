@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from benchmarks.timing import ROOT, race, ratios, shared
+from caffe_compat.allocation import keep_between_iterations
 from caffe_compat.data.synthetic.scenes import Synthesizer, write_scenes
 from caffe_compat.layers.cpu_convolution import has_bf16
 from caffe_compat.net import Net, Step
-from caffe_compat.training.memory import keep_between_iterations
 from caffe_compat.training.settings import read_settings
 from caffe_compat.training.solver import Solver
 

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,8 @@ import cv2
 
 _after_fork: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
 _opencv_threads: list[int] = []
+# Set while every core has a frame of its own. Sharing one frame's work would then only make threads wait.
+keeps_to_one_core = ContextVar("keeps_to_one_core", default=False)
 
 
 def core_count() -> int:

@@ -1,6 +1,7 @@
 """What every back end offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal
 
@@ -24,6 +25,8 @@ class Engine(ABC):
 
     # The memory that the blobs inside the network may take. A larger picture is run in tiles.
     memory_budget = 500 << 20
+    # Whether it decides for itself which of several threads' calls run at once.
+    takes_turns = False
 
     def __init__(self, metadata: Metadata, backend: str, device: str = "cpu", graph: Graph | None = None) -> None:
         """Inputs are checked against the `graph`'s shapes, since kernels may crash on a blob that is too small."""
@@ -36,7 +39,7 @@ class Engine(ABC):
         # What the convolutions compute in, such as "fp32".
         self.numbers = metadata.numbers
         outline = graph and graph.with_arrays(lambda weights: np.broadcast_to(np.float32(0), weights.shape))
-        self._check_shapes = lru_cache(64)(lambda shapes: outline and outline.shapes(dict(shapes)))
+        self._shapes_inside = lru_cache(64)(lambda shapes: outline.shapes(dict(shapes)) if outline else {})
 
     @property
     def description(self) -> str:
@@ -80,5 +83,9 @@ class Engine(ABC):
             if 0 in shape or (declared and not fits):
                 wanted = ", ".join("any" if size is None else str(size) for size in expected)
                 raise CaffeCompatError(f"input {name!r} has the shape {shape}, but must be ({wanted})")
-        self._check_shapes(tuple((name, blob.shape) for name, blob in blobs.items()))
+        self._shapes_for(blobs)
         return blobs
+
+    def _shapes_for(self, blobs: Blobs) -> Mapping[str, Shape]:
+        """Of all the graph's values, if there is a graph. Raises if the inputs do not suit it."""
+        return self._shapes_inside(tuple((name, blob.shape) for name, blob in blobs.items()))

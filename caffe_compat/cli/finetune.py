@@ -51,9 +51,9 @@ def command(
     Some pictures are held out, and the weights that score best on them are kept. The run ends with the score before
     and after, a sheet of examples, and the commands that use the result.
     """
+    from caffe_compat.allocation import keep_between_iterations
     from caffe_compat.cli.training_progress import progress_bar
     from caffe_compat.finetuning.run import finetune
-    from caffe_compat.training.memory import keep_between_iterations
 
     keep_between_iterations()
     result = finetune(

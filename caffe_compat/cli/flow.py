@@ -16,7 +16,7 @@ def command(
         typer.Option(
             "--model",
             "--method",
-            help="dis-coarse, dis-fast, dis, dis-fine, raft, raft-small, or a network such as a FlowNet template.",
+            help="dis-coarse, dis-fast, dis, dis-fine, dis-newton, raft, raft-small, or a network such as FlowNet.",
         ),
     ] = "dis",
     weights: options.Weights = None,
@@ -38,9 +38,10 @@ def command(
     Writes OUTPUT/<stem>.flo for every frame but the last, or colour pictures, or a video.
 
     Methods: dis is OpenCV's dense inverse search with its medium preset, at half size and on the CPU. dis-coarse works
-    at quarter size, dis-fast with fewer patches and steps, and dis-fine at full size. raft and raft-small need the
-    extra `raft`, reduce frames to one megapixel, and download torchvision's C_T_V2 weights, which have not seen Sintel;
-    they are tested with seeded weights only. A network takes two pictures and gives two channels.
+    at quarter size, dis-fast with fewer patches and steps, and dis-fine at full size. dis-newton, which `motion`
+    uses, is our quicker form of dis. raft and raft-small need the extra `raft`, reduce frames to one megapixel, and
+    download torchvision's C_T_V2 weights, which have not seen Sintel; they are tested with seeded weights only. A
+    network takes two pictures and gives two channels.
 
     Formats: flo, pfm and npy hold float32 pixels, x then y. --kitti holds flow under 512 pixels. Pictures and video
     show the Middlebury colour wheel, which flickers in a video unless --max-flow fixes its scale.

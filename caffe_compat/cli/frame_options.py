@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from caffe_compat.allocation import keep_between_iterations
 from caffe_compat.cli import options
 from caffe_compat.errors import CaffeCompatError
 
@@ -58,7 +59,10 @@ class JobOptions:
         if span.end is not None and span.end <= span.start:
             raise CaffeCompatError("--end must be later than the start")
         plain = {name: value for name, value in vars(self).items() if name not in Span._fields}
-        return Job(suffixes=suffixes, format=format, span=span, **plain)
+        job = Job(suffixes=suffixes, format=format, span=span, **plain)
+        if all(clip.is_video for clip in job.clips):
+            keep_between_iterations()
+        return job
 
 
 @dataclass

@@ -20,8 +20,8 @@ def command(
     loading: options.FitOptions,
 ) -> None:
     """Time each layer's forward and backward pass, as training runs them."""
+    from caffe_compat.allocation import keep_between_iterations
     from caffe_compat.backends.out_of_memory import out_of_memory_explained
-    from caffe_compat.training.memory import keep_between_iterations
     from caffe_compat.training.timing import time_layers
     from caffe_compat.training.without_solver import open_fed_net
 

@@ -66,11 +66,11 @@ def command(
     """
     from dataclasses import replace
 
+    from caffe_compat.allocation import keep_between_iterations
     from caffe_compat.cli.training_progress import progress_bar
     from caffe_compat.plugins import load_plugins
     from caffe_compat.schema.state import checked_stages
     from caffe_compat.training.curriculum import stages_of
-    from caffe_compat.training.memory import keep_between_iterations
     from caffe_compat.training.nets import definitions
     from caffe_compat.training.run import train
     from caffe_compat.training.settings import overridden, read_settings

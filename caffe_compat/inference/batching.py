@@ -27,6 +27,8 @@ class Batcher:
 
     def __call__(self, blobs: dict[str, Array]) -> Array:
         """The engine's first output for one sample. Neither has a batch axis; an output that had none comes whole."""
+        if self.engine.takes_turns:
+            return np.asarray(self._run([blobs])[0])
         shape = next(iter(blobs.values())).shape
         result: Future[Array] = Future()
         with self._changed:

@@ -28,6 +28,7 @@ from caffe_compat.threads import ProcessLock
 Maps = Mapping[str, Array]  # by role, what another model found in the frame
 
 _MAP_MODELS = {"MOTION_BOUNDARY": "motion", "THREE_EDGES": "edges"}
+_DIS_ESTIMATORS = {method: partial(dis_flow, method=method) for method in DIS_METHODS}
 _BOX_LAYERS = ("DetectionOutput", "PriorBox", "YoloDetectionOutput", "Yolov3DetectionOutput")
 _RESIZING_LAYERS = ("Interp", "Resample", "Downsample")
 _REORDERING_LAYERS = ("Permute", "Reshape", "Flatten", "InnerProduct")
@@ -253,4 +254,4 @@ def _blobs(info: Message, pair: FramePair, maps: Maps) -> dict[str, Array]:
 def _own_flow(info: Message) -> FlowEstimator:
     if info.flow not in DIS_METHODS:
         raise CaffeCompatError(f"model_info's flow is one of {listing(DIS_METHODS)}, not {info.flow!r}")
-    return partial(dis_flow, method=info.flow)
+    return _DIS_ESTIMATORS[info.flow]

@@ -8,10 +8,11 @@ from caffe_compat.backends.devices import thread_count
 from caffe_compat.errors import CaffeCompatError
 from caffe_compat.inference.clips import Frame, InputClip
 from caffe_compat.media import Picture
-from caffe_compat.threads import in_threads
+from caffe_compat.threads import in_threads, keeps_to_one_core
 
 # Frames in flight hold at most this many pixels between them, or are one frame. A GPU waits unless many are decoded.
 PIXELS_IN_FLIGHT, PIXELS_IN_FLIGHT_ON_GPU = 16_000_000, 80_000_000
+_MOST_WORKERS = 8
 
 
 class Shot(NamedTuple):
@@ -67,7 +68,18 @@ def readable(frame: Frame | None) -> Picture | None:
 
 
 def overlapped[Result](work: Callable[[Shot], Result], run: Iterable[Shot], on_gpu: bool = False) -> Iterator[Result]:
-    """Results in order. While one thread has the network, the others decode, estimate flow and write."""
-    workers = 32 if on_gpu else min(thread_count() + 1, 8)  # on a GPU, waiting threads make up the batches
+    """Results in order. Once a run proves long, each frame keeps to one core, unless it is live and so should not wait.
+
+    That goes by a frame's number and not by timing, because `fast` rounds a little differently on one core.
+    """
+    cores = thread_count()
+    workers = 32 if on_gpu else min(cores + 1, _MOST_WORKERS)  # on a GPU, waiting threads make up the batches
     budget = PIXELS_IN_FLIGHT_ON_GPU if on_gpu else PIXELS_IN_FLIGHT
-    return in_threads(work, run, workers, share=lambda shot: shot.frame.pixels / budget)
+
+    def numbered_work(numbered: tuple[int, Shot]) -> Result:
+        number, shot = numbered
+        is_live = shot.clip is not None and shot.clip.is_live
+        with keeps_to_one_core.set(1 < cores <= workers <= number and not is_live):
+            return work(shot)
+
+    return in_threads(numbered_work, enumerate(run), workers, share=lambda each: each[1].frame.pixels / budget)

@@ -14,12 +14,14 @@ FlowEstimator = Callable[[Picture, Picture], Flow]
 
 # Finest pyramid level, patch stride, descent steps and refinement steps. "dis" is OpenCV's medium preset and
 # "dis-coarse" its fast one.
-DIS_METHODS = {
+_OPENCV_SETTINGS = {
     "dis-coarse": (2, 4, 16, 5),
     "dis-fast": (1, 4, 12, 3),
     "dis": (1, 3, 25, 5),
     "dis-fine": (0, 3, 25, 5),
 }
+# For each method, what sets its results apart in a cache.
+DIS_METHODS: dict[str, object] = {**_OPENCV_SETTINGS, "dis-newton": "newton"}
 _DIS_SMALLEST_SIDE = 48  # OpenCV's DIS reads out of bounds, and can crash, on pictures under 32 pixels high
 _KEPT_PIXELS = 1920 * 1088  # the buffers for larger frames are given back
 _LONGEST_SIDE = 32766  # OpenCV warps with 16-bit coordinates
@@ -34,9 +36,18 @@ def dis_flow(first: Picture, second: Picture, method: str = "dis") -> Flow:
     below, right = max(0, _DIS_SMALLEST_SIDE - height), max(0, _DIS_SMALLEST_SIDE - width)
     greys = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) if frame.ndim == 3 else frame for frame in (first, second)]
     greys = [cv2.copyMakeBorder(grey, 0, below, 0, right, cv2.BORDER_REPLICATE) for grey in greys]
+    if method in _OPENCV_SETTINGS:
+        flow = _opencv_flow(greys[0], greys[1], method)
+    else:
+        from caffe_compat.media.patch_flow import patch_flow  # numba is slow to import
 
-    finest, stride, descents, refinements = DIS_METHODS[method]
-    idle = _idle_searches(method, height, width) if height * width <= _KEPT_PIXELS else []
+        flow = patch_flow(*greys)
+    return np.ascontiguousarray(flow[:height, :width])
+
+
+def _opencv_flow(first: Array, second: Array, method: str) -> Flow:
+    finest, stride, descents, refinements = _OPENCV_SETTINGS[method]
+    idle = _idle_searches(method, *first.shape) if first.size <= _KEPT_PIXELS else []
     try:
         search = idle.pop()
     except IndexError:
@@ -45,9 +56,9 @@ def dis_flow(first: Picture, second: Picture, method: str = "dis") -> Flow:
     search.setPatchStride(stride)
     search.setGradientDescentIterations(descents)
     search.setVariationalRefinementIterations(refinements)
-    flow = search.calc(greys[0], greys[1], None)  # type: ignore[call-overload]
+    flow = search.calc(first, second, None)  # type: ignore[call-overload]
     idle.append(search)
-    return np.ascontiguousarray(flow[:height, :width])
+    return np.asarray(flow)
 
 
 @lru_cache(maxsize=2)

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.media import Flow, Picture, size_text
+from caffe_compat.media import Array, Flow, Picture, size_text
 from caffe_compat.media.flow import FlowEstimator, check_frames, dis_flow, resize_flow
 from caffe_compat.media.images import resize
+from caffe_compat.threads import keeps_to_one_core
 
 # From which frame to which, counted from this one.
 FLOWS = {"flow": (0, 1), "reverse_flow": (1, 0), "backward_flow": (0, -1)}
@@ -33,6 +34,9 @@ class FramePair:
         estimate: FlowEstimator = dis_flow,
     ) -> None:
         self.image, self.estimate = image, estimate
+        # Models that feed each other share a pair at their size, and with it the flow and the cues.
+        self._resized: FramePair | None = None
+        self.cues: Array | None = None
         self._frames = {
             step: frame for step, frame in ((-1, previous_image), (0, image), (1, next_image)) if frame is not None
         }
@@ -70,7 +74,7 @@ class FramePair:
     def estimate_together(self, needs: Iterable[str]) -> None:
         """Estimate the flows among `needs` side by side. One DIS search alone makes poor use of a second core."""
         missing = list({self._steps(name) for name in needs if name in FLOWS} - self._flows.keys())
-        if len(missing) > 1:
+        if len(missing) > 1 and not keeps_to_one_core.get():
             with ThreadPoolExecutor(len(missing) - 1) as pool:
                 others = pool.map(self._flow, missing[1:])
                 self._flow(missing[0])
@@ -79,13 +83,16 @@ class FramePair:
     def resized(self, height: int, width: int) -> FramePair:
         if self.image.shape[:2] == (height, width):
             return self
-        frames = {step: resize(frame, height, width) for step, frame in self._frames.items()}
-        pair = FramePair(frames[0], frames.get(1), frames.get(-1), estimate=self.estimate)
-        pair._flows = {steps: resize_flow(field, height, width) for steps, field in self._flows.items()}
-        return pair
+        if self._resized is None or self._resized.image.shape[:2] != (height, width):
+            frames = {step: resize(frame, height, width) for step, frame in self._frames.items()}
+            self._resized = pair = FramePair(frames[0], frames.get(1), frames.get(-1), estimate=self.estimate)
+            pair._flows = {steps: resize_flow(field, height, width) for steps, field in self._flows.items()}
+        return self._resized
 
     def with_estimator(self, estimate: FlowEstimator) -> FramePair:
         """The same frames and the flow known so far, for a model that estimates the rest in its own way."""
+        if estimate is self.estimate:
+            return self
         pair = FramePair(self.image, self._frames.get(1), self._frames.get(-1), estimate=estimate)
         pair._flows = dict(self._flows)
         return pair

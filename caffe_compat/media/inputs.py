@@ -37,8 +37,9 @@ def _warping_error(pair: FramePair, neighbour: Array, flow: Flow) -> Array:
 def _motion_cues(pair: FramePair) -> Array:
     from caffe_compat.media.motion_cues import motion_cues  # numba is slow to import
 
-    cues = motion_cues(pair.image, pair.next_image, _known(pair.flow), _known(pair.reverse_flow))
-    return cues.transpose(1, 2, 0)
+    if pair.cues is None:
+        pair.cues = motion_cues(pair.image, pair.next_image, _known(pair.flow), _known(pair.reverse_flow))
+    return pair.cues.transpose(1, 2, 0)
 
 
 ROLES = {

@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel
 
 from caffe_compat import load
+from caffe_compat.allocation import keep_between_iterations
 from caffe_compat.converters.weights.fitting import weights_of
 from caffe_compat.converters.weights.formats import write_weights
 from caffe_compat.data.layouts import read_scenes
@@ -31,7 +32,6 @@ from caffe_compat.models import ModelSource
 from caffe_compat.net import laid_out
 from caffe_compat.prototxt.blocks import IMAGENET_INPUT
 from caffe_compat.prototxt.edges_large.write import FEATURES
-from caffe_compat.training.memory import keep_between_iterations
 
 logger = logging.getLogger(__name__)
 

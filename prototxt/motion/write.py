@@ -11,7 +11,7 @@ MODEL_INFO = {
     "description": "Motion boundaries: the outlines of what moves between two frames",
     "input": [{"name": "data", **IMAGENET_INPUT}, {"name": "cues", "role": "MOTION_CUES"}],
     "output": "boundaries",
-    "flow": "dis",
+    "flow": "dis-newton",
 }
 
 

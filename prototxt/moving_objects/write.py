@@ -23,7 +23,7 @@ MODEL_INFO = {
     "logits": True,
     "class_name": ["background", "moving"],
     "class_color": ["#000000", "#ff3c28"],
-    "flow": "dis",
+    "flow": "dis-newton",
     "max_resolution": HEIGHT,
     "smallest_region": 0.0005,
 }

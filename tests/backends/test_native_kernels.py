@@ -27,6 +27,7 @@ from caffe_compat.lowering import analyse
 from caffe_compat.schema.geometry import Window
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.signature import Signature
+from caffe_compat.threads import keeps_to_one_core
 from tests.networks import (
     CLASSIFIER,
     EVERYDAY,
@@ -413,6 +414,19 @@ def test_results_are_the_same_for_any_number_of_threads_and_callers(monkeypatch)
         with ThreadPoolExecutor(3) as callers:
             for found, alone in zip(callers.map(engine_for(net), inputs), expected, strict=True):
                 assert_same(found, alone, 0)
+
+
+@pytest.mark.parametrize(("budget", "shares"), [(1 << 30, False), (1 << 12, True)])
+def test_callers_keep_to_a_core_each_while_their_blobs_fit(monkeypatch, budget, shares):
+    net, inputs = built(SIDES), [{"data": noise(1, 3, 20 + 7 * seed, 50, seed=seed)} for seed in range(12)]
+    monkeypatch.setenv("CAFFE_COMPAT_THREADS", "2")
+    expected, engine = list(map(engine_for(net), inputs)), engine_for(net)
+    engine.memory_budget = budget
+    monkeypatch.setattr(thread_pool, "_pools", {})
+    with ThreadPoolExecutor(3, initializer=keeps_to_one_core.set, initargs=[True]) as callers:
+        for found, together in zip(callers.map(engine.run_whole, inputs), expected, strict=True):
+            assert_same(found, together, 0)
+    assert bool(thread_pool._pools) == shares
 
 
 def test_callers_that_start_at_once_get_the_same_pool(monkeypatch):

@@ -113,6 +113,7 @@ def test_waiting_requests_of_one_size_share_a_run():
     runs, release = [], threading.Event()
 
     class Doubler:
+        takes_turns = False
         signature = SimpleNamespace(inputs={"x": (1, 1)}, outputs={"y": (1, 1)}, free_axes={"x": (0, 1)})
 
         def batch_size(self, shape):

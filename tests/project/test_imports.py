@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "caffe_compat"
 # A part may import from its own row and the rows above it, but never in a circle.
 ORDER = [
-    ["errors", "files", "jit", "opencv", "terminal", "tf32", "threads"],
+    ["allocation", "errors", "files", "jit", "lanes", "opencv", "terminal", "tf32", "threads"],
     ["disk_cache", "schema"],
     ["media", "models"],
     ["evaluation", "forest", "graph"],

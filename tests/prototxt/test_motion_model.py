@@ -77,8 +77,8 @@ def test_two_stream_exports_with_both_inputs(photo, tmp_path):
 @pytest.mark.parametrize(
     ("model", "data", "split", "ap"),
     [
-        ("motion", "MPI-Sintel", "", 0.632),
-        ("motion", "DAVIS", "val", 0.547),
+        ("motion", "MPI-Sintel", "", 0.628),
+        ("motion", "DAVIS", "val", 0.550),
         ("two-stream", "MPI-Sintel", "", 0.609),
         ("two-stream", "DAVIS", "val", 0.466),
     ],

@@ -5,6 +5,7 @@ import pytest
 
 import caffe_compat
 from caffe_compat.inference.scoring import score_model
+from caffe_compat.media.flow import dis_flow
 from caffe_compat.media.images import read_image
 from caffe_compat.media.video import Video
 from caffe_compat.models import WEIGHTS
@@ -37,6 +38,18 @@ def test_of_two_equal_squares_only_the_moving_one_is_found(segmenter, pan):
     assert (mask & square).sum() / (mask | square).sum() > 0.8
     (found,) = segmenter.objects(mask.astype(np.int32))
     assert found["box"] == pytest.approx([170, 60, 230, 120], abs=6)
+
+
+@pytest.mark.parametrize("resolution", [None, 96])
+def test_it_shares_its_two_flows_with_motion(resolution):
+    sizes, (frames, _) = [], two_squares(read_image(SAMPLE), 0)
+
+    def flow(first, second):
+        sizes.append(len(first))
+        return dis_flow(first, second)
+
+    caffe_compat.Segmenter("moving-objects", flow=flow, resolution=resolution)(*frames)
+    assert sizes == [resolution or 181] * 2
 
 
 @pytest.mark.slow

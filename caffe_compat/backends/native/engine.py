@@ -1,5 +1,7 @@
 """Runs a graph on our kernels. Blobs have their usual axes, but pictures lie channels-last in memory."""
 
+import math
+
 import numpy as np
 
 from caffe_compat.backends.base import Engine
@@ -8,18 +10,23 @@ from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.fusing import fused
 from caffe_compat.backends.native.kernels import planner
 from caffe_compat.backends.native.stages import stages_of
-from caffe_compat.backends.native.thread_pool import shared_pool
+from caffe_compat.backends.native.thread_pool import ThreadPool, own_pool, shared_pool
 from caffe_compat.backends.tiling import Results
 from caffe_compat.converters.onnx.metadata import Metadata
 from caffe_compat.graph.graph import Graph
 from caffe_compat.schema.signature import Blobs
+from caffe_compat.threads import keeps_to_one_core
 
 # Beyond this, more threads only wait for memory and for each other.
 _MOST_THREADS = 32
+# A plan takes about three times the four bytes of each value in its largest blob.
+_BYTES_PER_LARGEST = 12
 
 
 class NativeEngine(Engine):
     """`metadata.numbers` is "fp32" or "int16"."""
+
+    takes_turns = True
 
     def __init__(self, graph: Graph, metadata: Metadata, target: Target | None = None) -> None:
         # A layer's shapes may depend on values. Each stage then checks its own inputs as they come.
@@ -35,10 +42,18 @@ class NativeEngine(Engine):
         self._outputs = graph.outputs
 
     def run_whole(self, blobs: Blobs) -> Results:
-        values, pool = dict(blobs), shared_pool(self._target, self._threads)
+        values, pool = dict(blobs), self._pool(blobs)
         with pool.lock, np.errstate(all="ignore"):
             for layer in self._layers:
                 layer.forget()
             for reads, stage in self._stages:
                 values |= stage({name: values[name] for name in reads}, pool)
             return {blob: np.array(values[name], np.float32, order="C") for blob, name in self._outputs.items()}
+
+    def _pool(self, blobs: Blobs) -> ThreadPool:
+        """The caller's thread alone if it should keep to one core, and all such threads' blobs fit in the budget."""
+        if keeps_to_one_core.get() and (shapes := self._shapes_for(blobs)):
+            largest = max(map(math.prod, shapes.values()))
+            if largest * _BYTES_PER_LARGEST * self._threads <= self.memory_budget:
+                return own_pool(self._target)
+        return shared_pool(self._target, self._threads)

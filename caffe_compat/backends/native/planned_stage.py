@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from caffe_compat.backends.native.memory import Arena, Floats, OutOfRoom, aligned
 from caffe_compat.backends.native.plan import Plan, run_plans
@@ -30,7 +31,8 @@ class PlannedStage:
 
     def __init__(self, planner: GraphPlanner) -> None:
         self.planner = planner
-        self._workspaces: dict[int, _Workspace] = defaultdict(_Workspace)
+        # A pool's lock guards its workspaces, of which each sample that runs side by side has one.
+        self._workspaces = WeakKeyDictionary[ThreadPool, dict[int, _Workspace]]()
 
     def __call__(self, blobs: Blobs, pool: ThreadPool) -> Blobs:
         return self.side_by_side([blobs], pool)[0]
@@ -50,16 +52,17 @@ class PlannedStage:
         return [each.outputs for each in planned]
 
     def _planned(self, number: int, blobs: Blobs, pool: ThreadPool, threads: int) -> Planned:
-        space, key = self._workspaces[number], (threads, *((blob.shape, is_planar(blob)) for blob in blobs.values()))
+        spaces = self._workspaces.setdefault(pool, defaultdict(_Workspace))
+        space, key = spaces[number], (threads, *((blob.shape, is_planar(blob)) for blob in blobs.values()))
         while key not in space.plans:
             arena = Arena(space.memory)
             try:
                 planned = self.planner(Plan(pool.target, threads, arena), blobs)
             except OutOfRoom as wanted:
-                space = self._workspaces[number] = _Workspace(aligned((self._room(blobs, *wanted.args),), False))
+                space = spaces[number] = _Workspace(aligned((self._room(blobs, *wanted.args),), False))
                 continue
             if space.used > 4 * arena.used + _LEAST_MEMORY:
-                space = self._workspaces[number] = _Workspace()
+                space = spaces[number] = _Workspace()
                 continue
             if len(space.plans) == _MOST_PLANS:
                 del space.plans[next(iter(space.plans))]

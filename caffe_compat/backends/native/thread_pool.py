@@ -100,12 +100,19 @@ class ThreadPool:
 
 _pools: dict[tuple[Target, int], ThreadPool] = {}
 os.register_at_fork(after_in_child=_pools.clear)
+_own = threading.local()
 
 
 def shared_pool(target: Target, threads: int) -> ThreadPool:
-    """The same for all callers, since its lock guards the engines' memory. `functools.cache` may make two at once."""
+    """The same for all callers, since each pool costs every engine memory. `functools.cache` may make two at once."""
     key = target, threads
     return _pools.get(key) or _pools.setdefault(key, ThreadPool(target, threads))
+
+
+def own_pool(target: Target) -> ThreadPool:
+    """Of the calling thread alone. It ends with that thread, and so does the memory that engines keep for it."""
+    pools: dict[Target, ThreadPool] = vars(_own).setdefault("pools", {})
+    return pools.get(target) or pools.setdefault(target, ThreadPool(target, 1))
 
 
 class _PoolArguments(NamedTuple):

@@ -1,4 +1,4 @@
-"""Keeping freed memory and compiled kernels for the next iteration."""
+"""Keeping freed memory and compiled kernels for the next iteration or frame."""
 
 import ctypes
 import os
