@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from caffe_compat.errors import CaffeCompatError
-from caffe_compat.graph.ops import Opaque
+from caffe_compat.graph.ops import Conv, Opaque
 from caffe_compat.graph.symbols import Symbol, record
 from caffe_compat.layers.statistics_meter import StatisticsMeter
 from caffe_compat.layers.torch_ops import Value, as_tuple
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # How many bottoms or tops a layer takes: (least, most), where None is no limit.
 Count = tuple[int, int | None]
+# Asks other kernels to run a float32 convolution with its gradients. They may decline with None.
+Offer = Callable[[Conv, Tensor], Tensor | None]
 
 
 class Blobs(nn.ParameterList):
@@ -202,7 +204,7 @@ class Layer(nn.Module):
         """What `check` should say of it."""
         return ""
 
-    def tune_for_cpu_training(self) -> None:
+    def tune_for_cpu_training(self, offer: Offer) -> None:
         """Take kernels with quicker gradients, which may round differently."""
 
     def as_bvlc(self, spec: Message, bottoms: Sequence[Shape]) -> list[Message]:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -14,7 +15,7 @@ from caffe_compat.errors import CaffeCompatError
 from caffe_compat.graph import ops
 from caffe_compat.graph.ops.convolution import fitted
 from caffe_compat.layers import cpu_convolution
-from caffe_compat.layers.base import Layer, require_positive
+from caffe_compat.layers.base import Layer, Offer, require_positive
 from caffe_compat.layers.fillers import bilinear_kernel
 from caffe_compat.layers.registry import built_in
 from caffe_compat.layers.torch_ops import Value, apply
@@ -119,9 +120,9 @@ class Convolution(Windowed):
     def lowers(self) -> bool:
         return self.axis == 1 and len(self.window.kernel) == 2
 
-    def tune_for_cpu_training(self) -> None:
+    def tune_for_cpu_training(self, offer: Offer) -> None:
         if torch.backends.mkldnn.is_available():
-            self.apply_op = cpu_convolution.apply
+            self.apply_op = partial(cpu_convolution.apply, offer=offer)
 
     def as_bvlc(self, spec: Message, bottoms: Sequence[Shape]) -> list[Message]:
         if spec.convolution_param.weight_filler.type == "legacy_bilinear":  # the weights replace it anyway

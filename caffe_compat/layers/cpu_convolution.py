@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from caffe_compat.graph import ops
 from caffe_compat.layers import torch_ops
+from caffe_compat.layers.base import Offer
 from caffe_compat.layers.torch_ops import Value
 from caffe_compat.layers.winograd import TILE, Winograd, tile_counts
 from caffe_compat.schema.geometry import POINT, Sizes, Window
@@ -25,14 +27,18 @@ def has_bf16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def apply(op: ops.Conv | ops.Deconv, x: Value) -> Value:
+def apply(op: ops.Conv | ops.Deconv, x: Value, offer: Offer | None = None) -> Value:
     """As `torch_ops.apply`."""
     if not (isinstance(x, Tensor) and x.is_cpu and torch.is_grad_enabled()):
         return torch_ops.apply(op, x)
     window, (outputs, channels) = op.window, op.weight.shape[:2]
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     plain = isinstance(op, ops.Conv) and op.groups == 1 and x.dtype in (torch.float32, torch.bfloat16)
-    if plain and op.weight.requires_grad and x.ndim == 4 and x.shape[1] == channels:
+    plain = plain and x.ndim == 4 and x.shape[1] == channels
+    in_float32 = not autocast and x.dtype == op.weight.dtype == torch.float32
+    if plain and in_float32 and offer and (taken := offer(cast(ops.Conv, op), x)) is not None:
+        return taken
+    if plain and op.weight.requires_grad:
         if window == _SAME_3X3 and min(outputs, channels) >= _WINOGRAD_CHANNELS and _fills_tiles(x):
             wanted = autocast or op.weight.dtype
             kind = wanted if has_bf16() else torch.float32

@@ -16,6 +16,7 @@ from caffe_compat.schema.definition import Definition, define, read_definition
 from caffe_compat.schema.messages import Message, copied, describe, pb
 from caffe_compat.schema.shapes import show_shape
 from caffe_compat.schema.state import active_layers
+from caffe_compat.training import native_convolution
 from caffe_compat.training.settings import NET_FIELDS, RunSettings, assign
 
 logger = logging.getLogger(__name__)
@@ -210,7 +211,7 @@ def move(net: Net, device: torch.device) -> None:
     net.to(device)
     if device.type == "cpu":
         for step in net.steps:
-            step.layer.tune_for_cpu_training()
+            step.layer.tune_for_cpu_training(native_convolution.convolve)
     for param in net.params if device.type == "cuda" else ():
         if param.tensor.ndim == 4:  # cuDNN's fast kernels would otherwise reorder them at every step
             param.tensor.data = param.tensor.data.contiguous(memory_format=torch.channels_last)

@@ -32,6 +32,7 @@ from caffe_compat.models import ModelSource
 from caffe_compat.net import laid_out
 from caffe_compat.prototxt.blocks import IMAGENET_INPUT
 from caffe_compat.prototxt.edges_large.write import FEATURES
+from caffe_compat.training.nets import move
 
 logger = logging.getLogger(__name__)
 
@@ -118,8 +119,7 @@ def main(bsds: Path, work: Path, split: str = "train+val", views: int = 8, itera
     torch.manual_seed(0)
     rng, stored = np.random.default_rng(0), list(stored_views(bsds, split, work / "features", views, None))
     net = load(Path(__file__).with_name("head.prototxt"), phase="train")
-    for step in net.steps:
-        step.layer.tune_for_cpu_training()
+    move(net, torch.device("cpu"))
     blobs = [blob for blob in net.parameters() if blob.requires_grad]
     groups: list[dict[str, Any]] = [
         {"params": [blob for blob in blobs if (blob.ndim > 1) == decays], "weight_decay": DECAY * decays}

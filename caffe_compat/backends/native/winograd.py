@@ -1,5 +1,6 @@
 """Convolution in Winograd's form. A task takes a few tiles through all three steps while they are in cache."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -13,7 +14,7 @@ from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.pairs import INPUT_RANGE, TINY, input_gain
 from caffe_compat.backends.native.plan import Plan
 from caffe_compat.backends.native.products import Block, Ending, accumulate, cut, part_bounds, share_bounds
-from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Pointer, Value
+from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Pixels, Pointer, Value
 from caffe_compat.backends.native.thread_pool import SCRATCH_WORDS
 from caffe_compat.backends.native.winograd_forms import (
     INPUT,
@@ -25,6 +26,7 @@ from caffe_compat.backends.native.winograd_forms import (
     transformed,
 )
 from caffe_compat.graph.ops import Conv
+from caffe_compat.schema.geometry import Window
 
 # Transforming one value of a plane takes about as long as so many multiplications.
 _TRANSFORM_COST = 14
@@ -32,7 +34,7 @@ _TRANSFORM_COST = 14
 _FEWEST_CHANNELS_IN_PAIRS = 32
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     source: Picture
     weights: Array
     scales: Array
@@ -72,16 +74,10 @@ class WinogradConvolution:
         self._pairs = pairs and min(outputs, self._depth) >= _FEWEST_CHANNELS_IN_PAIRS
 
     def cost(self, samples: int, rows: int, columns: int) -> float:
-        tiles, outputs = (
-            samples * self._tiles(rows) * self._tiles(columns),
-            self._conv.outputs + -self._conv.outputs % self._block.width,
-        )
+        tiles = samples * math.prod(_tiles(length, self._conv.window, self._form) for length in (rows, columns))
+        outputs = self._conv.outputs + -self._conv.outputs % self._block.width
         products = self._block.cost(tiles, self._depth * outputs / (1 + self._pairs))
         return float(PLANES * (products + tiles * _TRANSFORM_COST * (self._depth + outputs)))
-
-    def _tiles(self, length: int) -> int:
-        dilation = self._conv.window.dilation[0]
-        return -(-length // (self._form.tile * dilation)) * dilation
 
     @cached_property
     def _weights(self) -> tuple[Floats, Floats, Floats]:
@@ -89,44 +85,49 @@ class WinogradConvolution:
         return *filters, self._block.padded(self._conv.bias).copy()
 
     def __call__(self, plan: Plan, result: Floats, x: Floats, addend: Floats | None = None) -> None:
-        window, form, block, (weights, scales, bias) = self._conv.window, self._form, self._block, self._weights
+        block, (weights, scales, bias) = self._block, self._weights
         # More tiles make each weight go further; fewer stay in cache. Half of the scratch memory leaves room to round.
         wanted = (24 if self._pairs else 48) if weights.nbytes < 1 << 20 else 72
         most = min(wanted, SCRATCH_WORDS // 2 // PLANES // (weights.shape[2] + block.width))
-        down, across = map(self._tiles, result.shape[1:3])
-        tiles = len(result) * down * across
         x, addend = plan.channels_last(x), result if addend is None else plan.channels_last(addend)
-        parts, shares = cut(
-            tiles,
-            most,
-            len(weights),
-            block,
-            plan.threads,
-            by_weights=tiles < min(most * plan.threads, result.shape[3] // 2),
-        )
-        job = _Job(
-            source=x[0],
-            weights=weights,
-            scales=scales,
-            bias=bias,
-            zeros=np.zeros(max(x.shape[3], block.width), np.float32),
-            addend=addend[0],
-            result=result[0],
-            corners=np.multiply(form.corners, window.dilation) - window.before,
-            pieces=len(form.corners),
-            piece_words=weights.shape[2] // len(form.corners),
-            stride=form.stride,
-            dilation=window.dilation[0],
-            tiles=tiles,
-            in_sample=down * across,
-            across=across,
-            source_step=x.strides[0] // 4,
-            addend_step=addend.strides[0] // 4,
-            result_step=result.strides[0] // 4,
-            parts=parts,
-            shares=shares,
-        )
-        plan.launch(compiled(_convolve, plan.target, form.tile, block, self._ending, self._pairs), parts * shares, job)
+        job = whole_job(self._conv.window, self._form, block, weights, result, x, addend)
+        by_weights = job.tiles < min(most * plan.threads, result.shape[3] // 2)
+        parts, shares = cut(job.tiles, most, len(weights), block, plan.threads, by_weights)
+        kernel = compiled(_convolve, plan.target, self._form.tile, block, self._ending, self._pairs)
+        plan.launch(kernel, parts * shares, job._replace(scales=scales, bias=bias, parts=parts, shares=shares))
+
+
+def _tiles(length: int, window: Window, form: Form) -> int:
+    return -(-length // (form.tile * window.dilation[0])) * window.dilation[0]
+
+
+def whole_job(window: Window, form: Form, block: Block, weights: Floats, *batches: Floats) -> Job:
+    """In one part, without scales or bias, for the result, the input and the addend."""
+    result, x, addend = batches
+    down, across = (_tiles(length, window, form) for length in result.shape[1:3])
+    zeros = np.zeros(max(x.shape[3], block.width), np.float32)
+    return Job(
+        source=x[0],
+        weights=weights,
+        scales=zeros,
+        bias=zeros,
+        zeros=zeros,
+        addend=addend[0],
+        result=result[0],
+        corners=np.multiply(form.corners, window.dilation) - window.before,
+        pieces=len(form.corners),
+        piece_words=weights.shape[-2] // len(form.corners),
+        stride=form.stride,
+        dilation=window.dilation[0],
+        tiles=len(result) * down * across,
+        in_sample=down * across,
+        across=across,
+        source_step=x.strides[0] // 4,
+        addend_step=addend.strides[0] // 4,
+        result_step=result.strides[0] // 4,
+        parts=1,
+        shares=1,
+    )
 
 
 @dataclass(frozen=True)
@@ -141,8 +142,8 @@ class _Planes:
         return self.start + (self.stride * plane + tile * self.length)
 
 
-def _convolve(code: Code, job: _Job, side: int, block: Block, ending: Ending, pairs: bool) -> None:
-    task = _Task(code, job, side, block, pairs)
+def _convolve(code: Code, job: Job, side: int, block: Block, ending: Ending, pairs: bool) -> None:
+    task = Task(code, job, code.task % job.parts, side, block, pairs)
     with code.loop(task.groups * block.rows) as tile:
         task.transform_input(tile.index)
     start, outputs = share_bounds(code.task // job.parts, job.shares, job.result.channels, block)
@@ -154,13 +155,13 @@ def _convolve(code: Code, job: _Job, side: int, block: Block, ending: Ending, pa
             task.transform_output(tile.index, channel, ending)
 
 
-class _Task:
+class Task:
     """Writes the steps of the kernel. Tiles are counted from the task's first, and multiplied in groups."""
 
-    def __init__(self, code: Code, job: _Job, side: int, block: Block, pairs: bool) -> None:
+    def __init__(self, code: Code, job: Job, part: Value, side: int, block: Block, pairs: bool) -> None:
         self.code, self.job, self.side, self.block, self.pairs = code, job, side, block, pairs
         self.words = job.pieces * job.piece_words
-        self.first, self.count = part_bounds(code.task % job.parts, job.parts, job.tiles, block)
+        self.first, self.count = part_bounds(part, job.parts, job.tiles, block)
         self.groups = (self.count + (block.rows - 1)) // block.rows
         room = self.groups * block.rows
         self.places, self.addends = code.table(PLANES * MOST_PIECES), code.table(side * side)
@@ -202,7 +203,7 @@ class _Task:
                 place = self.patches.at(plane, tile) + piece.index * job.piece_words + channel.index // (1 + self.pairs)
                 code.store(place, vector if gain is None else code.to_int16(vector * gain))
 
-            self._both_ways(INPUT, read, write)
+            self.both_ways(INPUT, read, write)
 
     def multiply(self, plane: Value, channel: Value) -> None:
         """One plane's matrix product, for the block of outputs that starts at `channel`."""
@@ -233,15 +234,9 @@ class _Task:
 
     def transform_output(self, tile: Value, channel: Value, ending: Ending) -> None:
         code, job = self.code, self.job
-        sample, y, x = self._corner(tile)
-        result, addends = job.result.moved(sample * job.result_step), job.addend.moved(sample * job.addend_step)
-        with code.loop(self.side) as i:
-            for j in range(self.side):
-                row, column, slot = y + i.index * job.dilation, x + job.dilation * j, i.index * self.side + j
-                inside = (row < job.result.rows) & (column < job.result.columns)
-                code.put(self.places, slot, inside.choose(result.at(row, column) + channel, self.sink))
-                if ending.adds:
-                    code.put(self.addends, slot, inside.choose(addends.at(row, column) + channel, job.zeros))
+        self.find_outputs(self.places, job.result, job.result_step, tile, channel, self.sink)
+        if ending.adds:
+            self.find_outputs(self.addends, job.addend, job.addend_step, tile, channel, job.zeros)
         with code.loop(self.block.width, step=code.lanes) as lane:
             shift, scale = code.load(job.bias + channel + lane.index), code.load(self.tile_scales + tile * LINE)
             count = self.block.mask(job.result.channels - channel - lane.index)
@@ -250,9 +245,21 @@ class _Task:
                 target, addend = (code.get(table, pixel) + lane.index for table in (self.places, self.addends))
                 ending.store(code, (vector * scale if self.pairs else vector) + shift, target, addend, count)
 
-            self._both_ways(
+            self.both_ways(
                 output_matrix(self.side), lambda plane: code.load(self.sums.at(plane, tile) + lane.index), write
             )
+
+    def find_outputs(
+        self, table: Pointer, picture: Pixels, step: Value, tile: Value, channel: Value, outside: Pointer
+    ) -> None:
+        """Put where a tile's pixels lie into the table, for a batch whose pictures are `step` words apart."""
+        code, job, (sample, y, x) = self.code, self.job, self._corner(tile)
+        with code.loop(self.side) as i:
+            for j in range(self.side):
+                row, column = y + i.index * job.dilation, x + job.dilation * j
+                inside = (row < job.result.rows) & (column < job.result.columns)
+                place = picture.at(row, column) + (sample * step + channel)
+                code.put(table, i.index * self.side + j, inside.choose(place, outside))
 
     def _corner(self, tile: Value) -> tuple[Value, Value, Value]:
         """A tile's sample, and its first row and column in the result. Tiles past the last repeat it."""
@@ -267,21 +274,21 @@ class _Task:
     def _channels(self, pixel: Pointer, channel: Value) -> Value:
         return self.code.load(pixel + channel, self.block.mask(self.job.source.channels - channel))
 
-    def _both_ways(
+    def both_ways(
         self, matrix: NDArray[np.float64], read: Callable[[Value], Value], write: Callable[[Value, Value], None]
     ) -> None:
-        """Write `matrix @ square @ matrix.T` for a square of PATCH by PATCH vectors. Both are indexed row by row."""
-        code = self.code
+        """Write `matrix @ square @ matrix.T` for a square of vectors. Both are indexed row by row."""
+        code, size = self.code, matrix.shape[1]
 
         def combined(vectors: Sequence[Value]) -> list[Value]:
             rows = ([v if k == 1 else v * k for v, k in zip(vectors, row, strict=True) if k] for row in matrix.tolist())
             return [reduce(Value.__add__, terms) for terms in rows]
 
-        with code.loop(PATCH) as column:
-            for index, vector in enumerate(combined([read(column.index + row * PATCH) for row in range(PATCH)])):
-                code.store(self.between + (column.index + index * PATCH) * code.lanes, vector)
+        with code.loop(size) as column:
+            for index, vector in enumerate(combined([read(column.index + row * size) for row in range(size)])):
+                code.store(self.between + (column.index + index * size) * code.lanes, vector)
         with code.loop(len(matrix)) as row:
-            vectors = [code.load(self.between + (row.index * PATCH + index) * code.lanes) for index in range(PATCH)]
+            vectors = [code.load(self.between + (row.index * size + index) * code.lanes) for index in range(size)]
             for index, vector in enumerate(combined(vectors)):
                 write(row.index * len(matrix) + index, vector)
 

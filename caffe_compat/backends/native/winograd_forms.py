@@ -7,6 +7,7 @@ A larger or strided filter is cut into pieces, each with patches of its own, whi
 """
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -75,6 +76,12 @@ def best_form(conv: Conv) -> Form | None:
     return best if fits and best.multiplications < 0.7 * rows * columns else None
 
 
+@cache
+def _filter_matrix(side: int) -> Floats:
+    one_way = _evaluation(side) * _GAINS
+    return np.kron(one_way, one_way).astype(np.float32)
+
+
 def transformed(weight: Floats, form: Form, block: Block, pairs: bool) -> tuple[Floats, Floats]:
     """The filters as (blocks, planes, words, width), and for `pairs` of int16 what each sum must be multiplied by."""
     side, (outputs, inputs) = form.side, weight.shape[:2]
@@ -84,14 +91,26 @@ def transformed(weight: Floats, form: Form, block: Block, pairs: bool) -> tuple[
         pieces[:, index, :inputs, : taps.shape[2], : taps.shape[3]] = taps
     channels, in_word = pieces.shape[1] * pieces.shape[2], 1 + pairs
     by_block = block.padded(pieces).reshape(-1, block.width, channels // in_word, in_word, side * side)
-    one_way = _evaluation(side) * _GAINS
-    both_ways = np.kron(one_way, one_way).astype(np.float32)
+    both_ways = _filter_matrix(side)
     words = aligned((len(by_block), PLANES, channels // in_word, block.width))
     scales = np.ones((len(by_block), PLANES, block.width), np.float32)
     for filters, target, scale in zip(by_block, words, scales, strict=True):
-        taps = filters.transpose(1, 0, 2, 3).reshape(-1, side * side).T
+        taps = filters.transpose(1, 0, 2, 3).reshape(-1, side * side)
         if pairs:
-            scale[...] = pack_weights((both_ways @ taps).reshape(PLANES, -1, 2 * block.width), target)
-        else:
-            np.matmul(both_ways, taps, out=target.reshape(PLANES, -1))
+            scale[...] = pack_weights((both_ways @ taps.T).reshape(PLANES, -1, 2 * block.width), target)
+        else:  # in products too small to wake BLAS's threads, which would spin on during training
+            parts = taps.reshape(len(target[0]) // 8, -1, side * side)
+            np.matmul(both_ways, parts.mT, out=target.reshape(PLANES, len(parts), -1).swapaxes(0, 1))
     return words, scales
+
+
+def untransformed(words: Floats, form: Form, shape: tuple[int, ...]) -> Floats:
+    """The adjoint of `transformed`, which makes the gradient of its words that of filters of `shape`."""
+    (blocks, _, _, width), side = words.shape, form.side
+    taps = _filter_matrix(side).T @ words.swapaxes(1, 2)
+    pieces = taps.reshape(blocks, len(form.corners), -1, side, side, width).transpose(1, 0, 5, 2, 3, 4)
+    filters = np.empty((blocks, width, *shape[1:]), np.float32)
+    for piece, (top, left) in zip(pieces, form.corners, strict=True):
+        target = filters[..., top :: form.stride, left :: form.stride][..., :side, :side]
+        target[...] = piece[:, :, : shape[1], : target.shape[3], : target.shape[4]]
+    return filters.reshape(-1, *shape[1:])[: shape[0]]
