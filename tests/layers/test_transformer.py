@@ -100,6 +100,16 @@ def test_window_attention(heads, window, fit, stride, tmp_path):
     assert_every_back_end_gives(reference, net, tmp_path)
 
 
+@pytest.mark.skipif(suitability.machine_obstacle() is not None, reason="needs the native back end")
+@pytest.mark.parametrize("target", [None, OLD], ids=["here", "avx2"])
+@pytest.mark.parametrize(("heads", "window", "fit"), [(1, 64, True), (2, 13, False)])
+@pytest.mark.parametrize("magnitude", [0, 1, 3])
+def test_attention_in_int16_is_close_to_torchs(heads, window, fit, target, magnitude):
+    net, x = seeded(attention(heads, window, fit, 1))[0], magnitude * noise(1, 19, 17, 21)
+    found, expected = engine_for(net, target, "int16")({"x": x.numpy()})["y"], net(x=x)["y"].detach().numpy()
+    assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "text",

@@ -1,58 +1,25 @@
-"""The kernels of vision transformers."""
+"""Attention within windows, or over a whole picture."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from caffe_compat.backends.native.attention_pairs import AttentionInPairs
 from caffe_compat.backends.native.compiling import compiled
 from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.plan import Plan
 from caffe_compat.backends.native.products import Block, accumulate
 from caffe_compat.backends.native.simd import LINE, Array, Code, Number, Picture, Pointer, Value
-from caffe_compat.graph.ops import Attention, LayerNorm
+from caffe_compat.graph.ops import Attention
 
 # A multiple of every block's rows.
 _KEYS_IN_CHUNK = 72
 # So many share the reading of a chunk. A multiple of every block's width.
 _MOST_QUERIES = 192
-
-
-class _RowJob(NamedTuple):
-    """A task is one row of the blob."""
-
-    source: Picture
-    result: Picture
-    # The scales, and then the shifts.
-    weights: Array
-
-
-def layer_norm(op: LayerNorm, plan: Plan, result: Floats, x: Floats) -> None:
-    kernel = compiled(_layer_norm, plan.target, op.eps, x.shape[2] % plan.target.lanes != 0)
-    plan.launch(kernel, len(x), _RowJob(plan.channels_last(x), result, np.concatenate([op.scale, op.shift])))
-
-
-def _layer_norm(code: Code, job: _RowJob, eps: float, ragged: bool) -> None:
-    channels = job.source.channels
-    share = code.splat(1) / code.spread(channels)
-    with code.loop(job.source.columns) as column:
-        source, result = (each.at(code.task, column.index) for each in (job.source, job.result))
-
-        def read(start: Pointer, channel: Value) -> Value:
-            return code.load(start + channel, channels - channel if ragged else None)
-
-        with code.loop(channels, [code.splat(0)], step=code.lanes) as channel:
-            channel.values[0] += read(source, channel.index)
-        mean = code.across(Value.__add__, channel.values[0]) * share
-        with code.loop(channels, [code.splat(0)], step=code.lanes) as channel:
-            centred = read(source, channel.index) - mean
-            centred = code.first_lanes(centred, channels - channel.index) if ragged else centred
-            channel.values[0] += centred * centred
-        gain = code.splat(1) / code.root(code.across(Value.__add__, channel.values[0]) * share + eps)
-        with code.loop(channels, step=code.lanes) as channel:
-            x, scale, shift = (read(each, channel.index) for each in (source, job.weights, job.weights + channels))
-            count = channels - channel.index if ragged else None
-            code.store(result + channel.index, (x - mean) * gain * scale + shift, count)
+# With fewer, scaling a chunk to int16 costs what that saves.
+_FEWEST_QUERIES_IN_PAIRS = 128
 
 
 class _AttentionJob(NamedTuple):
@@ -71,7 +38,7 @@ class _AttentionJob(NamedTuple):
     width: Number
 
 
-def attend(op: Attention, plan: Plan, result: Floats, queries: Floats, memory: Floats) -> None:
+def attend(op: Attention, pairs: bool, plan: Plan, result: Floats, queries: Floats, memory: Floats) -> None:
     ((down, across), sides), depth, target = op.windows(memory.shape[:2]), queries.shape[2] // op.heads, plan.target
     count = math.prod(sides) // op.query_stride**2
     block = Block.for_channels(min(count, target.registers // 8 * target.lanes), target)
@@ -79,11 +46,17 @@ def attend(op: Attention, plan: Plan, result: Floats, queries: Floats, memory: F
     width = -(-count // (parts * block.width)) * block.width
     arrays = (plan.channels_last(queries), plan.channels_last(memory), np.zeros(memory.shape[2], np.float32), result)
     job = _AttentionJob._make((*arrays, *sides, across, parts, width))
-    kernel = compiled(_attend, target, op.heads, depth, op.query_stride, block, Block.for_channels(depth, target))
+    out = Block.for_channels(depth, target)
+    out = replace(out, rows=4) if out.vectors > 1 else out  # so that they divide a block of queries
+    kernel = compiled(
+        _attend, target, op.heads, depth, op.query_stride, block, out, pairs and count >= _FEWEST_QUERIES_IN_PAIRS
+    )
     plan.launch(kernel, down * across * op.heads * parts, job)
 
 
-def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int, block: Block, out: Block) -> None:
+def _attend(
+    code: Code, job: _AttentionJob, heads: int, depth: int, stride: int, block: Block, out: Block, pairs: bool
+) -> None:
     """The scores have a lane for each query, so the softmax needs no sum across lanes.
 
     Keys are taken a chunk at a time, so that they stay in cache. When a chunk raises a query's largest score, what
@@ -92,15 +65,16 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
     part, head, window = code.task % job.parts, code.task // job.parts % heads, code.task // job.parts // heads
     top, left, keys = window // job.across * job.tall, window % job.across * job.wide, job.tall * job.wide
     channels, width, vectors = heads * depth, block.width, range(0, block.width, code.lanes)
-    # In scratch memory, for all blocks: a row of factors, and a row of scores for each key. Then each block's slot.
-    factors, scores = code.scratch, code.scratch + (width + LINE)
+    # In scratch memory, for all blocks: what int16 needs, a row of factors, and a row of scores for each key. Then
+    # each block's slot.
+    packed = AttentionInPairs(code, depth, _KEYS_IN_CHUNK, width)
+    factors, scores, words = packed.end, packed.end + (width + LINE), depth // (1 + pairs)
     slots = scores + (_KEYS_IN_CHUNK + 1) * width
     sources, targets, spare = code.table(_KEYS_IN_CHUNK), code.table(_MOST_QUERIES), code.table(depth)
-    padded_depth = depth * (width + out.rows)
 
     def slot(first: Value) -> tuple[Pointer, Pointer, Pointer, Pointer]:
         """For a block of queries: themselves as columns, their largest scores, their totals, and their sums."""
-        columns = slots + first // width * ((depth + 2) * width + padded_depth)
+        columns = slots + first // width * (2 * (depth + 1) * width)
         return columns, columns + depth * width, columns + (depth + 1) * width, columns + (depth + 2) * width
 
     with code.loop(job.width) as query:
@@ -115,16 +89,24 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
         code.store(totals + place // code.lanes * code.lanes, code.splat(0))
         with code.loop(depth, step=code.lanes) as channel:
             code.store(sums + (place * depth + channel.index), code.splat(0))
-            for lane in range(code.lanes):
-                code.copy_word(columns + ((channel.index + lane) * width + place), source + (channel.index + lane))
+        if pairs:
+            source = packed.query(source)
+            code.copy_word(columns + (place + words * width), source + words)
+        with code.loop(words, step=8) as word:
+            for lane in range(8):
+                code.copy_word(columns + ((word.index + lane) * width + place), source + (word.index + lane))
 
     def score(count: Value, columns: Pointer) -> None:
         with code.loop(count, step=block.rows) as group:
-            rows = [code.get(sources, group.index + row) for row in range(block.rows)]
-            with code.loop(depth, [code.splat(0)] * (block.rows * block.vectors)) as channel:
-                words = [row + channel.index for row in rows]
-                channel.values = accumulate(code, block, channel.values, words, columns + channel.index * width)
-            for index, total in enumerate(channel.values):
+            numbers = [group.index + row for row in range(block.rows)]
+            rows = [packed.key(each) if pairs else code.get(sources, each) for each in numbers]
+            with code.loop(words, [code.splat(0)] * (block.rows * block.vectors)) as word:
+                column = [row + word.index for row in rows]
+                word.values = accumulate(code, block, word.values, column, columns + word.index * width, pairs)
+            for index, total in enumerate(word.values):
+                if pairs:
+                    of_queries = code.load(columns + (words * width + index % block.vectors * code.lanes))
+                    total = code.from_int32(total) * of_queries * code.broadcast(rows[index // block.vectors] + words)
                 code.store(scores + (group.index * width + index * code.lanes), total * depth**-0.5)
 
     def exponentiate(count: Value, largest: Pointer, totals: Pointer) -> None:
@@ -149,13 +131,13 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
         with code.loop(depth, step=out.width) as channel, code.loop(width, step=out.rows) as group:
             cells = [(group.index + row, lane) for row in range(out.rows) for lane in range(0, out.width, code.lanes)]
             places = [sums + (row * depth + channel.index + lane) for row, lane in cells]
-            faded = [code.load(at) * code.broadcast(factors + row) for at, (row, _) in zip(places, cells, strict=True)]
-            with code.loop(count, faded) as key:
+            with code.loop((count + 1) // 2 if pairs else count, [code.splat(0)] * len(cells)) as key:
                 shares = [scores + (key.index * width + group.index + row) for row in range(out.rows)]
-                values = code.get(sources, key.index) + (channel.index + channels)
-                key.values = accumulate(code, out, key.values, shares, values)
-            for place, total in zip(places, key.values, strict=True):
-                code.store(place, total)
+                values = packed.values(key.index) if pairs else code.get(sources, key.index) + channels
+                key.values = accumulate(code, out, key.values, shares, values + channel.index, pairs)
+            for place, (row, lane), total in zip(places, cells, key.values, strict=True):
+                total = packed.unscaled(total, row, channel.index + lane) if pairs else total
+                code.store(place, code.load(place) * code.broadcast(factors + row) + total)
 
     with code.loop(keys, step=_KEYS_IN_CHUNK) as chunk:
         count = (keys - chunk.index).at_most(_KEYS_IN_CHUNK)
@@ -169,10 +151,14 @@ def _attend(code: Code, job: _AttentionJob, heads: int, depth: int, stride: int,
                 code.prefetch(source + (channels + line))
             wraps = (x + 1).equals(job.wide)
             key.values = [wraps.choose(y + 1, y), wraps.choose(code.integer(0), x + 1)]
+        if pairs:
+            packed.pack_chunk(sources, channels)
         with code.loop(job.width, step=width) as first:
             columns, largest, totals, sums = slot(first.index)
             score(count, columns)
             exponentiate(count, largest, totals)
+            if pairs:
+                packed.pack_shares(scores, count)
             add_values(count, sums)
 
     with code.loop(job.width) as query:

@@ -9,6 +9,7 @@ from caffe_compat.backends.native import attention, elementwise, sampling
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.convolution import Planner, convolution
 from caffe_compat.backends.native.fusing import ActivatedConv, Elementwise, Separable, SubpixelsToSpace
+from caffe_compat.backends.native.layer_norm import layer_norm
 from caffe_compat.backends.native.memory import Floats
 from caffe_compat.backends.native.plan import Plan
 from caffe_compat.backends.native.products import Ending
@@ -35,11 +36,11 @@ def planner(node: Node, output: Shape, target: Target, pairs: bool) -> Planner |
         return partial(_channels_last, SeparableConvolution(op, adds, target, pairs))
     if isinstance(op, ops.Softmax) and len(output) == op.axis + 1 <= 3:
         return _softmax_of_rows
-    on_pictures = _for_pictures(op, output) if len(output) == 4 else None
+    on_pictures = _for_pictures(op, output, pairs) if len(output) == 4 else None
     return on_pictures and partial(_each_picture, on_pictures)
 
 
-def _for_pictures(op: ops.Op, output: Shape) -> Planner | None:
+def _for_pictures(op: ops.Op, output: Shape, pairs: bool) -> Planner | None:
     match op:
         case Elementwise():
             return partial(elementwise.elementwise, op)
@@ -60,9 +61,9 @@ def _for_pictures(op: ops.Op, output: Shape) -> Planner | None:
         case ops.Softmax(1):
             return softmax
         case ops.LayerNorm():
-            return partial(attention.layer_norm, op)
+            return partial(layer_norm, op)
         case ops.Attention() if output[1] // op.heads in _HEAD_DEPTHS:
-            return partial(attention.attend, op)
+            return partial(attention.attend, op, pairs)
     return None
 
 

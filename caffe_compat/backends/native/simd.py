@@ -292,6 +292,13 @@ class Code:
         bits = self.builder.bitcast((vector + _ROUNDER).raw, self._words)
         return self.value(self.builder.trunc(bits, ir.VectorType(_I16, self.lanes)))
 
+    def to_pairs(self, first: Value, second: Value) -> Value:
+        """As `to_int16`, with a lane of each in every word."""
+        kind = ir.VectorType(_I32, 2 * self.lanes)
+        order = kind([lane + half for lane in range(self.lanes) for half in (0, self.lanes)])
+        both = self.builder.shuffle_vector(self.to_int16(first).raw, self.to_int16(second).raw, order)
+        return self.value(self.builder.bitcast(both, self._floats))
+
     def add_pair_products(self, sums: Value, a: Value, b: Value) -> Value:
         """Each word of `a` and `b` is two int16, and each of `sums` an int32, although all pass for floats."""
         name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[self.lanes]
