@@ -1,6 +1,7 @@
 """Runs a graph on our kernels. Blobs have their usual axes, but pictures lie channels-last in memory."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.fusing import fused
 from caffe_compat.backends.native.kernels import planner
 from caffe_compat.backends.native.stages import stages_of
-from caffe_compat.backends.native.thread_pool import ThreadPool, own_pool, shared_pool
+from caffe_compat.backends.native.thread_pool import ThreadPool, lone_pool, shared_pool
 from caffe_compat.backends.tiling import Results
 from caffe_compat.converters.onnx.metadata import Metadata
 from caffe_compat.graph.graph import Graph
@@ -42,18 +43,18 @@ class NativeEngine(Engine):
         self._outputs = graph.outputs
 
     def run_whole(self, blobs: Blobs) -> Results:
-        values, pool = dict(blobs), self._pool(blobs)
-        with pool.lock, np.errstate(all="ignore"):
+        values = dict(blobs)
+        with self._pool(blobs) as pool, pool.lock, np.errstate(all="ignore"):
             for layer in self._layers:
                 layer.forget()
             for reads, stage in self._stages:
                 values |= stage({name: values[name] for name in reads}, pool)
             return {blob: np.array(values[name], np.float32, order="C") for blob, name in self._outputs.items()}
 
-    def _pool(self, blobs: Blobs) -> ThreadPool:
+    def _pool(self, blobs: Blobs) -> AbstractContextManager[ThreadPool]:
         """The caller's thread alone if it should keep to one core, and all such threads' blobs fit in the budget."""
         if keeps_to_one_core.get() and (shapes := self._shapes_for(blobs)):
             largest = max(map(math.prod, shapes.values()))
             if largest * _BYTES_PER_LARGEST * self._threads <= self.memory_budget:
-                return own_pool(self._target)
-        return shared_pool(self._target, self._threads)
+                return lone_pool(self._target, self._threads)
+        return nullcontext(shared_pool(self._target, self._threads))

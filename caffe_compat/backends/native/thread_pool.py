@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +101,8 @@ class ThreadPool:
 
 _pools: dict[tuple[Target, int], ThreadPool] = {}
 os.register_at_fork(after_in_child=_pools.clear)
-_own = threading.local()
+_lone_pools: dict[tuple[Target, int], SimpleQueue[ThreadPool]] = {}
+os.register_at_fork(after_in_child=_lone_pools.clear)
 
 
 def shared_pool(target: Target, threads: int) -> ThreadPool:
@@ -109,10 +111,20 @@ def shared_pool(target: Target, threads: int) -> ThreadPool:
     return _pools.get(key) or _pools.setdefault(key, ThreadPool(target, threads))
 
 
-def own_pool(target: Target) -> ThreadPool:
-    """Of the calling thread alone. It ends with that thread, and so does the memory that engines keep for it."""
-    pools: dict[Target, ThreadPool] = vars(_own).setdefault("pools", {})
-    return pools.get(target) or pools.setdefault(target, ThreadPool(target, 1))
+@contextmanager
+def lone_pool(target: Target, callers: int) -> Iterator[ThreadPool]:
+    """Of the calling thread alone. So many `callers` may have one at a time, and others wait."""
+    if (key := (target, callers)) not in _lone_pools:
+        made = SimpleQueue[ThreadPool]()
+        for _ in range(callers):
+            made.put(ThreadPool(target, 1))
+        _lone_pools.setdefault(key, made)
+    idle = _lone_pools[key]
+    pool = idle.get()
+    try:
+        yield pool
+    finally:
+        idle.put(pool)
 
 
 class _PoolArguments(NamedTuple):
