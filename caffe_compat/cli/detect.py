@@ -65,7 +65,8 @@ def command(
     coarse map, --nms finds the ridges at the map's resolution and draws them one pixel wide.
 
     Size: the network runs at --resolution or --size; else at model_info's width and height, or the one size that it
-    takes; else at the picture's size, up to model_info's max_resolution. --scales needs a network without a set size.
+    takes; else at the picture's size, up to model_info's max_resolution, or 512 for a scribble. --scales needs a
+    network without a set size.
 
     Lines: a line is kept if it reaches --threshold somewhere, and is followed until it fades to 60% of that. The
     default is 60% of the brightness of the map's strong lines, and at least 0.15. A scribble's strokes are 12 pixels

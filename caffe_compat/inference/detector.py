@@ -11,6 +11,7 @@ from caffe_compat.backends.base import Precision
 from caffe_compat.errors import CaffeCompatError, listing
 from caffe_compat.files import PathLike
 from caffe_compat.inference.frame_model import FrameModel
+from caffe_compat.inference.lines import SCRIBBLE_SIDE
 from caffe_compat.inference.network import Maps, UnsuitableModel
 from caffe_compat.inference.output_maps import Size
 from caffe_compat.inference.shots import Shot
@@ -75,7 +76,10 @@ class Detector(FrameModel):
         super().__init__(model, weights, device, precision, **options)
         self.scales, self.nms, self.threshold = tuple(scales), nms, threshold
         self.style, self.channel, self.sigmoid = style, channel, sigmoid
-        if self.scales != (1,) and (info := self.network.info).height:
+        info = self.network.info
+        if style == "scribble":  # its strokes grow with the picture, so a finer map's detail would run together
+            info.max_resolution = min(info.max_resolution or SCRIBBLE_SIDE, SCRIBBLE_SIDE)
+        if self.scales != (1,) and info.height:
             raise CaffeCompatError(
                 f"{self.network.origin} runs at {info.width}x{info.height}, so it has no other scales"
             )

@@ -13,6 +13,7 @@ from PIL import Image
 
 from caffe_compat import Detector
 from caffe_compat.errors import CaffeCompatError
+from caffe_compat.media.frame_pair import FramePair
 from caffe_compat.media.video import Video
 
 
@@ -142,3 +143,11 @@ def test_evaluate_runs_at_the_resolution(cli, green, ring, save, tmp_path):
 def test_soft_style_does_not_load_the_tracing():
     script = "import sys, caffe_compat.inference.commands; assert not {'numba', 'scipy'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "side"),
+    [({"style": "scribble"}, 512), ({"style": "scribble", "resolution": 800}, 800), ({"style": "lines"}, 1024)],
+)
+def test_a_scribble_is_found_at_512_unless_told_otherwise(green, noise, options, side):
+    assert Detector(green, **options).network.run(FramePair(noise(0, 1024, 2048))).input_size == (side, 2 * side)

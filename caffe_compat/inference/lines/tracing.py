@@ -8,6 +8,7 @@ from scipy.ndimage import map_coordinates
 
 from caffe_compat.evaluation.suppression import suppress
 from caffe_compat.evaluation.thinning import thin
+from caffe_compat.inference.lines import SCRIBBLE_SIDE
 from caffe_compat.inference.lines.drawing import Drawing
 from caffe_compat.inference.lines.skeleton import Indices, Skeleton
 from caffe_compat.inference.output_maps import Size
@@ -26,8 +27,8 @@ _LONGEST_SPUR = 6
 _SHORTEST_FRAGMENT = 4  # before gaps are joined
 _SHORTEST_PIECE = 12
 
-# ControlNet's scribbles, in pictures with a shorter side of 512.
-_SCRIBBLE_SIDE, _SCRIBBLE_BLUR, _SCRIBBLE_PEN = 512, 3, 12
+# ControlNet's scribbles, at SCRIBBLE_SIDE.
+_SCRIBBLE_BLUR, _SCRIBBLE_PEN = 3, 12
 
 
 def trace_lines(soft: Map, size: Size, threshold: float | None = None) -> Drawing:
@@ -43,7 +44,7 @@ def trace_lines(soft: Map, size: Size, threshold: float | None = None) -> Drawin
 
 def trace_scribble(soft: Map, size: Size, threshold: float | None = None) -> Drawing:
     """The main lines of a map, for a pen that is as bold at any size as in ControlNet's scribbles."""
-    unit = min(size) / _SCRIBBLE_SIDE
+    unit = min(size) / SCRIBBLE_SIDE
     zoom = max(unit, min(np.divide(size, soft.shape)))
     soft = resize(soft, *(max(1, round(side / zoom)) for side in size))
     blurred = np.asarray(cv2.GaussianBlur(soft, (0, 0), _SCRIBBLE_BLUR * unit / zoom), np.float32)
