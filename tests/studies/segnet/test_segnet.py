@@ -168,5 +168,6 @@ def test_each_network_trains_and_exports_at_odd_sizes(cli, toy, tmp_path, monkey
     for size in ((37, 45), (67, 33)):
         rng = np.random.default_rng(0)
         inputs = {name: rng.normal(size=(1, shape[1], *size)).astype("f4") for name, shape in net.inputs.items()}
-        expected = net({name: torch.tensor(x) for name, x in inputs.items()})["prob"].detach()
+        # In float64, so that only the export's own rounding counts.
+        expected = net.double()({name: torch.tensor(x).double() for name, x in inputs.items()})["prob"].detach()
         np.testing.assert_allclose(session.run(["prob"], inputs)[0], expected, atol=1e-4)
