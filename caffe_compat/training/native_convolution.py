@@ -34,7 +34,7 @@ _MOST_THREADS = 16
 
 def convolve(op: ops.Conv, x: Tensor) -> Tensor | None:
     """For a float32 bottom that fits the filters, in one group. None where torch is as quick."""
-    channels, size = op.weight.shape[:2], _size_after(op.window, x)
+    channels, size = op.weight.shape[:2], op.window.positions(x.shape[2:])
     if op.window.stride != (1, 1) or min(_turned(op.window).before) < 0 or min(size) < 1:
         return None
     if math.prod(channels) not in _CHANNEL_PAIRS or min(channels) < _FEWEST_CHANNELS:
@@ -76,16 +76,8 @@ def _conv(weight: Floats, window: Window, bias: Tensor | None = None) -> ops.Con
 
 
 def _turned(window: Window) -> Window:
-    pads = tuple(
-        step * (side - 1) - pad for side, step, pad in zip(window.kernel, window.dilation, window.before, strict=True)
-    )
+    pads = tuple(extent - 1 - pad for extent, pad in zip(window.extent, window.before, strict=True))
     return replace(window, before=pads, after=pads)
-
-
-def _size_after(window: Window, x: Tensor) -> list[int]:
-    return [
-        side + pad - back for side, pad, back in zip(x.shape[2:], window.before, _turned(window).before, strict=True)
-    ]
 
 
 def _pixels(blob: Tensor) -> Floats:
@@ -93,7 +85,7 @@ def _pixels(blob: Tensor) -> Floats:
 
 
 def _filtered(x: Tensor, conv: ops.Conv) -> Tensor:
-    y = torch.empty(len(x), conv.outputs, *_size_after(conv.window, x), memory_format=torch.channels_last)
+    y = torch.empty(len(x), conv.outputs, *conv.window.positions(x.shape[2:]), memory_format=torch.channels_last)
     plan = _plan()
     WinogradConvolution(conv, cast(Form, best_form(conv)), Ending(), plan.target, False)(plan, _pixels(y), _pixels(x))
     return y

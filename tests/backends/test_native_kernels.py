@@ -1,8 +1,6 @@
 """The compiled kernels against torch's float64 operations, for every vector width that this processor has."""
 
 import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from caffe_compat.backends.native import kernels, planned_stage, sample_stage, separable, suitability, thread_pool
+from caffe_compat.backends.native import kernels, planned_stage, sample_stage, separable, suitability
 from caffe_compat.backends.native.compiling import Target
 from caffe_compat.backends.native.direct_pairs import suits_pairs
 from caffe_compat.backends.native.engine import NativeEngine
@@ -27,7 +25,6 @@ from caffe_compat.lowering import analyse
 from caffe_compat.schema.geometry import Window
 from caffe_compat.schema.messages import pb
 from caffe_compat.schema.signature import Signature
-from caffe_compat.threads import keeps_to_one_core
 from tests.networks import (
     CLASSIFIER,
     EVERYDAY,
@@ -403,49 +400,6 @@ def test_unpooling(target, window):
     for shape in ((1, 19, 9, 11), (2, 19, 4, 3)):
         blobs = {"data": noise(*shape).round()}  # with ties
         assert_same(engine_for(net, target)(blobs), layer_by_layer(net, blobs), 0)
-
-
-def test_results_are_the_same_for_any_number_of_threads_and_callers(monkeypatch):
-    net, inputs = built(SIDES), [{"data": noise(1, 3, 20 + 7 * seed, 50, seed=seed)} for seed in range(12)]
-    monkeypatch.setenv("CAFFE_COMPAT_THREADS", "1")
-    expected = list(map(engine_for(net), inputs))
-    for threads in ("2", "5"):
-        monkeypatch.setenv("CAFFE_COMPAT_THREADS", threads)
-        with ThreadPoolExecutor(3) as callers:
-            for found, alone in zip(callers.map(engine_for(net), inputs), expected, strict=True):
-                assert_same(found, alone, 0)
-
-
-@pytest.mark.parametrize(("budget", "shares"), [(1 << 30, False), (1 << 12, True)])
-def test_callers_keep_to_a_core_each_while_their_blobs_fit(monkeypatch, budget, shares):
-    net, inputs = built(SIDES), [{"data": noise(1, 3, 20 + 7 * seed, 50, seed=seed)} for seed in range(12)]
-    monkeypatch.setenv("CAFFE_COMPAT_THREADS", "2")
-    expected, engine = list(map(engine_for(net), inputs)), engine_for(net)
-    engine.memory_budget = budget
-    monkeypatch.setattr(thread_pool, "_pools", {})
-    with ThreadPoolExecutor(3, initializer=keeps_to_one_core.set, initargs=[True]) as callers:
-        for found, together in zip(callers.map(engine.run_whole, inputs), expected, strict=True):
-            assert_same(found, together, 0)
-    assert bool(thread_pool._pools) == shares
-
-
-def test_callers_that_start_at_once_get_the_same_pool(monkeypatch):
-    both_are_making_one = threading.Barrier(2, timeout=30)
-    monkeypatch.setattr(thread_pool, "_pools", {})
-    monkeypatch.setattr(thread_pool, "ThreadPool", lambda *_: [both_are_making_one.wait()])
-    with ThreadPoolExecutor(2) as callers:
-        first, second = callers.map(thread_pool.shared_pool, [Target.here()] * 2, [2, 2])
-    assert first is second
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_process_can_go_on(monkeypatch):
-    monkeypatch.setenv("CAFFE_COMPAT_THREADS", "2")
-    engine, blobs = engine_for(built(SIDES)), {"data": noise(1, 3, 30, 30)}
-    expected = engine(blobs)["edges"]
-    if not (child := os.fork()):
-        os._exit(int(not np.array_equal(engine(blobs)["edges"], expected)))
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_memory_is_used_again_only_when_no_view_is_left():

@@ -24,9 +24,14 @@ class _Team(NamedTuple):
     counts: Array
 
 
+@cache
+def _process() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def has_openmp() -> bool:
     """Whether this process has loaded an OpenMP runtime."""
-    return hasattr(ctypes.CDLL(None), "GOMP_parallel")
+    return hasattr(_process(), "GOMP_parallel")
 
 
 class EagerPlan(Plan):
@@ -39,9 +44,7 @@ class EagerPlan(Plan):
         team = _Team(self.encoded(Launch(kernel, tasks, job)), _scratch(self.threads), np.zeros(2, np.int64))
         arguments = (ctypes.c_int64 * len(team))(*map(address, team))
         with _lock:
-            ctypes.CDLL(None).GOMP_parallel(
-                ctypes.c_void_p(compiled(_join, self.target).address), arguments, self.threads, 0
-            )
+            _process().GOMP_parallel(ctypes.c_void_p(compiled(_join, self.target).address), arguments, self.threads, 0)
 
 
 @cache
